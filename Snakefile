@@ -1,0 +1,28 @@
+from nodewise.pipeline.controller import Controller
+
+controller = Controller.of(workflow, config)
+
+
+include: "workflow/rules/fetch.smk"
+include: "workflow/rules/preprocess.smk"
+include: "workflow/rules/convert.smk"
+include: "workflow/rules/train.smk"
+include: "workflow/rules/sweep.smk"
+
+
+rule all:
+    default_target: True
+    input:
+        controller.marker("train"),
+
+
+onstart:
+    controller.start()
+
+
+onsuccess:
+    controller.succeed()
+
+
+onerror:
+    controller.fail(log)

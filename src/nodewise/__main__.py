@@ -1,0 +1,3 @@
+from nodewise.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Hugging Face and Megatron checkpoints, and conversion between them."""

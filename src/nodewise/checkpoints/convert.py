@@ -1,0 +1,120 @@
+"""Converts a checkpoint between Hugging Face and Megatron, and checks what was written."""
+
+import functools
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from nodewise.checkpoints import folders
+from nodewise.checkpoints.huggingface import (
+    SHARD_BYTES,
+    HuggingFaceWeights,
+    raw_bytes,
+    write_safetensors,
+)
+from nodewise.checkpoints.torch_dist import TorchDistWeights, write_torch_dist
+from nodewise.errors import NodewiseError, UserError
+from nodewise.models.architecture import Architecture
+from nodewise.models.tensors import Fused, fused_tensors, huggingface_shapes
+from nodewise.storage.files import read_json, write_json
+
+# A checksum for each Hugging Face tensor, which covers its dtype and shape too.
+Checksums = dict[str, str]
+
+
+class Weights(Protocol):
+    """Tensors under their Hugging Face names."""
+
+    def dtype(self, name: str) -> torch.dtype: ...
+
+    def read(self, name: str) -> torch.Tensor: ...
+
+
+class MegatronWeights:
+    """A `torch_dist` checkpoint, seen under Hugging Face names."""
+
+    def __init__(self, folder: Path, model: Architecture) -> None:
+        self._stored = TorchDistWeights(folder, model)
+        self._fused = {name: tensor for tensor in fused_tensors(model) for name in tensor.parts}
+        self._unread: dict[str, torch.Tensor] = {}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._stored.dtype(self._fused[name])
+
+    def read(self, name: str) -> torch.Tensor:
+        if name not in self._unread:
+            self._unread = _unfuse(self._fused[name], self._stored.read(self._fused[name]))
+        return self._unread.pop(name)
+
+
+def to_megatron(source: Weights, model: Architecture, target: Path) -> Checksums:
+    """Write a Megatron `release` checkpoint into the empty folder `target`."""
+    dtypes: dict[str, torch.dtype] = {}
+    for tensor in fused_tensors(model):
+        for name in tensor.parts:
+            if dtypes.setdefault(tensor.key, source.dtype(name)) != source.dtype(name):
+                raise UserError(
+                    f"{name} is {source.dtype(name)}, but Megatron stores it in one tensor with"
+                    f" weights that are {dtypes[tensor.key]}. Save the model in one dtype."
+                )
+    written: Checksums = {}
+    read = functools.partial(_read_and_record, source, written)
+    write_torch_dist(
+        target / "release", model, dtypes, lambda t: _fuse(t, [read(name) for name in t.parts])
+    )
+    folders.point_tracker(target, "release")
+    _check(written, MegatronWeights(target / "release", model), model)
+    return written
+
+
+def to_huggingface(
+    source: Weights, model: Architecture, assets: Path, target: Path, shard_bytes: int = SHARD_BYTES
+) -> Checksums:
+    """Write a Hugging Face model, with the config and tokenizer in `assets`, into `target`."""
+    tensors = {name: (shape, source.dtype(name)) for name, shape in huggingface_shapes(model).items()}
+    written: Checksums = {}
+    read = functools.partial(_read_and_record, source, written)
+    write_safetensors(target, tensors, read, shard_bytes)
+    folders.copy_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES), assets, target)
+    # transformers casts the weights to the config's dtype, which training may have changed.
+    dtype = str(next(iter(tensors.values()))[1]).removeprefix("torch.")
+    if dtype != model.dtype:
+        config = read_json(target / "config.json")
+        spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+        write_json(target / "config.json", config | dict.fromkeys(spellings, dtype))
+    _check(written, HuggingFaceWeights(target, model), model)
+    return written
+
+
+def _fuse(tensor: Fused, parts: list[torch.Tensor]) -> torch.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    blocks = [part.unflatten(0, (tensor.groups, -1)) for part in parts]
+    return torch.cat(blocks, dim=1).flatten(0, 1)
+
+
+def _unfuse(tensor: Fused, whole: torch.Tensor) -> dict[str, torch.Tensor]:
+    rows = [shape[0] // tensor.groups for shape in tensor.parts.values()]
+    blocks = whole.unflatten(0, (tensor.groups, -1)).split(rows, dim=1)
+    return {name: block.flatten(0, 1) for name, block in zip(tensor.parts, blocks, strict=True)}
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} {zlib.crc32(raw_bytes(tensor)):08x}"
+
+
+def _read_and_record(source: Weights, checksums: Checksums, name: str) -> torch.Tensor:
+    tensor = source.read(name)
+    checksums[name] = _checksum(tensor)
+    return tensor
+
+
+def _check(expected: Checksums, written: Weights, model: Architecture) -> None:
+    for name in huggingface_shapes(model):
+        if (found := _checksum(written.read(name))) != expected[name]:
+            raise NodewiseError(
+                f"the conversion is wrong: {name} was {expected[name]}, and reads back as"
+                f" {found}. Check the disk."
+            )

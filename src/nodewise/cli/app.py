@@ -1,0 +1,84 @@
+"""The commands and their options. Each imports its work when called, so that --help is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nodewise.errors import exit_on_error
+
+app = typer.Typer(
+    help="Train language models on a cluster, from one YAML file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Configs = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[CONFIG]...", help="Layered from left to right. Default: the demo."),
+]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Applied after the files.")
+]
+Profile = Annotated[
+    str | None, typer.Option(help="`slurm`, or the folder of a Snakemake profile of your own.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Check, and show what would run.")]
+
+
+@app.command()
+def run(
+    configs: Configs = None, sets: Overrides = None, profile: Profile = None, dry_run: DryRun = False
+) -> None:
+    """Preprocess, convert, train, evaluate and export: whatever is not done yet."""
+    from nodewise.cli.workflow import run_workflow
+
+    run_workflow("train", configs or [], sets or [], profile, dry_run)
+
+
+@app.command()
+def sweep(
+    configs: Configs = None, sets: Overrides = None, profile: Profile = None, dry_run: DryRun = False
+) -> None:
+    """Search micro-batch and parallel sizes, or the keys in sweep.space, with Optuna."""
+    from nodewise.cli.workflow import run_workflow
+
+    run_workflow("sweep", configs or [], sets or [], profile, dry_run)
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(help="A Hugging Face folder or an mcore checkpoint.")],
+    target: Annotated[Path, typer.Argument(help="A folder that does not exist yet.")],
+) -> None:
+    """Convert from Hugging Face to mcore or back, and prove the result."""
+    from nodewise.cli.convert import convert_folder
+
+    convert_folder(source, target)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a commented config.yaml to start from."""
+    from nodewise.cli.starter import write_starter
+
+    write_starter(folder)
+
+
+@app.command()
+def ui(
+    configs: Configs = None,
+    sets: Overrides = None,
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+) -> None:
+    """Serve the MLflow UI for these results, to this host only."""
+    from nodewise.cli.ui import serve
+
+    serve(configs or [], sets or [], port)
+
+
+def main() -> None:
+    with exit_on_error():
+        app(prog_name="nodewise")

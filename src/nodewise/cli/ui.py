@@ -1,0 +1,29 @@
+"""`nodewise ui`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from nodewise.errors import UserError
+from nodewise.pipeline.controller import load_config
+from nodewise.storage.run_folder import RunFolder
+from nodewise.tracking.follower import catch_up
+from nodewise.tracking.ledger import NO_TELEMETRY, Store
+
+
+def serve(files: Sequence[Path], overrides: Sequence[str], port: int) -> None:
+    config = load_config(files, overrides)
+    catch_up(RunFolder(config.results_dir / config.name), config)
+    store = Store.of(config)
+    if store.uri.startswith(("http://", "https://")):
+        print("These results are on the tracking server that tracking.uri names. Open it there.")
+        return
+    if store.database and not store.database.exists():
+        raise UserError(f"there is no {store.database} yet. Name the config that you ran.")
+    print(f"MLflow: http://127.0.0.1:{port}", flush=True)
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store.uri]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    # MLflow's background jobs serve other features, and cost a login node a dozen processes.
+    quiet = NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.execve(sys.executable, command, os.environ | quiet)

@@ -1,0 +1,147 @@
+"""Layers config files and overrides into one checked Config."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from nodewise.config import yaml_text
+from nodewise.config.schema import KEYS, SECTIONS, Config
+from nodewise.errors import UserError, did_you_mean
+
+# A later layer that sets one of these clears the other.
+_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    origin: str
+
+
+Layer = dict[str, Setting]
+
+
+class _Conflict(UserError):
+    """Each key is valid, but some do not go together."""
+
+
+def load(files: Sequence[Path], overrides: Iterable[str] = ()) -> Config:
+    """Files layer from left to right, and `key=value` overrides come last."""
+    layers = [_layer(*yaml_text.read(file), origin=str(file)) for file in files]
+    return _validate([*layers, *map(_override, overrides)])
+
+
+def with_values(config: Config, values: Mapping[str, Any], origin: str = "") -> Config:
+    """A copy of `config` with some dotted keys changed, checked as a whole."""
+    return _validate([_layer(config.model_dump(mode="json"), {}, ""), _layer(values, {}, origin)])
+
+
+def check_value(key: str, value: Any, origin: str) -> None:
+    """Check one value by itself, whatever other keys it may conflict with."""
+    with contextlib.suppress(_Conflict):
+        _validate([_layer({"model.path": "-", "data.train": "-", key: value}, {}, origin)])
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted config keys, as the sections that a file holds."""
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
+
+
+def to_yaml(config: Config) -> str:
+    return yaml_text.dump(config.model_dump(mode="json"))
+
+
+def unknown_key(key: str) -> str:
+    same_name = [k for k in KEYS if k.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else ""
+    return f"unknown key {key}.{hint or did_you_mean(key, [*KEYS, *SECTIONS])}"
+
+
+def _override(text: str) -> Layer:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"--set {text}: expected key=value, as in --set train.lr=1e-5")
+    return _layer({key.strip(): yaml_text.parse(value, f"--set {key}")[0]}, {}, "--set")
+
+
+def _layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:
+    layer: Layer = {}
+
+    def add(key: str, value: Any) -> None:
+        where = f"{origin}:{lines[key]}" if key in lines else origin
+        if key in KEYS or key.startswith("cluster.env."):
+            layer[key] = Setting(value, where)
+        elif key and key not in SECTIONS:
+            raise UserError(f"{where}: {unknown_key(key)}")
+        elif isinstance(value, Mapping):
+            for name, inner in value.items():
+                add(f"{key}.{name}" if key else str(name), inner)
+        elif value is not None:
+            example = next(k for k in KEYS if k.startswith(key)).rpartition(".")[2]
+            raise UserError(
+                f"{where}: {key or 'the config'} must hold keys, such as `{example}: ...`,"
+                f" but is {value!r:.60}."
+            )
+
+    add("", tree)
+    return layer
+
+
+def _validate(layers: Sequence[Layer]) -> Config:
+    merged: Layer = {}
+    for layer in layers:
+        for key, setting in layer.items():
+            if setting.value is not None and key in _RIVALS and _RIVALS[key] not in layer:
+                merged.pop(_RIVALS[key], None)
+            if key.startswith("cluster.env."):
+                variable = {key.removeprefix("cluster.env."): setting.value}
+                key, setting = "cluster.env", Setting(variable, setting.origin)
+            if key == "cluster.env" and isinstance(setting.value, dict):
+                earlier = merged[key].value if key in merged else None
+                variables = (earlier if isinstance(earlier, dict) else {}) | setting.value
+                setting = Setting(_as_text(variables), setting.origin)
+            merged[key] = setting
+    tree = {"model": {}, "data": {}} | nested({key: s.value for key, s in merged.items()})
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        between_keys = all(p["loc"][-1] in SECTIONS and len(p["loc"]) == 1 for p in error.errors())
+        raise (_Conflict if between_keys else UserError)(_explain(error, merged)) from None
+
+
+def _as_text(variables: dict[str, Any]) -> dict[str, Any]:
+    """`true` as the word that was typed. A null takes back an earlier layer's variable."""
+    return {
+        name: str(value).lower() if isinstance(value, bool) else value
+        for name, value in variables.items()
+        if value is not None
+    }
+
+
+def _explain(error: ValidationError, settings: Layer) -> str:
+    messages: dict[str, str] = {}
+    # A union reports once for each of its members; the deepest report is the telling one.
+    for problem in sorted(error.errors(), key=lambda p: len(p["loc"])):
+        path = [str(part) for part in problem["loc"]]
+        key = ".".join(path[:2] if path[0] in SECTIONS else path[:1])
+        text = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if key in SECTIONS:
+            messages[key] = f"{text}."
+        elif key not in settings:
+            messages[key] = f"{key} is required: {KEYS[key].description}"
+        else:
+            if problem["type"] in ("missing", "extra_forbidden"):
+                text = f"{'needs' if problem['type'] == 'missing' else 'cannot have'} `{path[-1]}`"
+            default = KEYS[key].default
+            hint = f" The default is {default}." if isinstance(default, str | int | float) else ""
+            where = f"{settings[key].origin}: " if settings[key].origin else ""
+            messages[key] = f"{where}{key}: {text} (got {problem['input']!r:.80}).{hint}"
+    return "\n".join(messages.values())

@@ -1,0 +1,324 @@
+"""Every config key, with its type, its default and what a change to it reruns.
+
+A default is part of the stored format: runs are identified by the keys that differ from it.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
+
+from nodewise.config import units
+
+Effect = Literal["result", "layout", "bookkeeping"]
+
+
+def result(default: Any, doc: str, **limits: Any) -> Any:
+    """A change redoes the stages that depend on the key."""
+    return Field(default, description=doc, json_schema_extra={"effect": "result"}, **limits)
+
+
+def layout(default: Any, doc: str, **limits: Any) -> Any:
+    """A change affects speed only: nothing finished reruns, and an unfinished run resumes."""
+    return Field(default, description=doc, json_schema_extra={"effect": "layout"}, **limits)
+
+
+def bookkeeping(default: Any, doc: str, **limits: Any) -> Any:
+    """A change reruns nothing."""
+    return Field(default, description=doc, json_schema_extra={"effect": "bookkeeping"}, **limits)
+
+
+def _valid_time(text: str) -> str:
+    units.minutes(text)
+    return text
+
+
+def _valid_size(text: str) -> str:
+    units.megabytes(text)
+    return text
+
+
+def _valid_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", text) or text in ("cache", "mlflow.db", "mlartifacts"):
+        raise ValueError("must be letters, digits and . _ + - only, and not `cache`; try my-run")
+    return text
+
+
+def _valid_variables(variables: dict[str, str]) -> dict[str, str]:
+    for name in variables:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"{name!r} is not a name that an environment variable can have")
+    return variables
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_source(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+Time = Annotated[str, AfterValidator(_valid_time)]
+Size = Annotated[str, AfterValidator(_valid_size)]
+Lines = Annotated[list[str], BeforeValidator(_as_list)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation != bool:  # noqa: E721
+            raise ValueError("is not a switch, so it cannot be true or false")
+        return value
+
+
+class Model(Section):
+    path: str = result(..., "A hub id, a Hugging Face folder or an mcore checkpoint.", min_length=1)
+    revision: str | None = result(None, "A hub branch, tag or commit. Default: `main`, pinned.")
+    init: Literal["pretrained", "random"] = result(
+        "pretrained", "`random` draws the weights from `config.json` and `seed`."
+    )
+    tokenizer: str | None = result(None, "A hub id or folder, if not the model's own tokenizer.")
+
+
+class Source(Section):
+    path: str = Field(min_length=1)
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+
+Sources = Annotated[
+    list[Annotated[Source, BeforeValidator(_as_source)]],
+    BeforeValidator(_as_list),
+    Field(min_length=1),
+]
+
+
+class Data(Section):
+    train: Sources = result(..., "A file, a hub data set or a list of them.")
+    valid: Sources | None = result(None, "Validation data. Default: held out from `train`.")
+    valid_share: float = result(
+        0.05, "The share held out when `valid` is not set; 1,000 rows at most.", gt=0, lt=1
+    )
+    max_length: int = result(512, "Tokens in a sample. Longer chats are cut.", ge=2)
+    chat_template: Location | None = result(None, "A Jinja file to use in place of the model's.")
+
+
+class Train(Section):
+    engine: Literal["mcore"] = result("mcore", "The trainer.")
+    method: Literal["sft", "pretrain"] = result("sft", "`sft` on chats, or `pretrain` on text.")
+    steps: int | None = result(None, "Optimizer steps. Give this or `epochs`.", ge=1)
+    epochs: float | None = result(None, "Passes over the data. Default: 1.", gt=0)
+    global_batch_size: int = result(8, "Samples in a step, over all ranks.", ge=1)
+    micro_batch_size: int = layout(1, "Samples that a rank runs at once.", ge=1)
+    packing: bool = layout(True, "Join a micro-batch's samples end to end, with no padding.")
+    lr: float = result(1e-5, "The peak learning rate.", gt=0)
+    min_lr: float = result(0.0, "The rate at the end of the decay.", ge=0)
+    schedule: Literal["cosine", "linear", "constant"] = result("cosine", "How the rate decays.")
+    warmup_steps: int = result(0, "Steps of linear warm-up from zero.", ge=0)
+    decay_steps: int | None = result(
+        None, "The step at which the decay ends. Default: the last. Pin it to extend a run.", ge=1
+    )
+    weight_decay: float = result(0.01, "AdamW's decay. Norms and biases get none.", ge=0)
+    adam_beta1: float = result(0.9, "AdamW's first beta.", ge=0, lt=1)
+    adam_beta2: float = result(0.999, "AdamW's second beta.", ge=0, lt=1)
+    adam_eps: float = result(1e-8, "AdamW's epsilon.", gt=0)
+    clip_grad: float = result(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+    last_layers: int | None = result(
+        None, "Train only this many of the last layers, and freeze all else.", ge=1
+    )
+    precision: Literal["auto", "bf16", "fp32"] = result(
+        "auto", "`auto` is bf16 on an accelerator and fp32 on a CPU, and stays as a run began."
+    )
+    save_every: int = bookkeeping(500, "Steps between checkpoints. The last is saved too.", ge=1)
+    keep_checkpoints: int = bookkeeping(3, "How many of the newest checkpoints to keep.", ge=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give train.steps or train.epochs, not both")
+        if self.min_lr > self.lr:
+            raise ValueError(f"train.min_lr is above train.lr ({self.lr:g}); try {self.lr / 10:g}")
+        return self
+
+
+class Parallel(Section):
+    tensor: int = layout(1, "Ranks that split each layer.", ge=1)
+    pipeline: int = layout(1, "Pipeline stages. The data parallel size is what remains.", ge=1)
+    sequence: bool = layout(True, "Split norms and residuals over the tensor ranks too.")
+    interleave: int = layout(1, "Model chunks on each stage; more shrink the bubble.", ge=1)
+    stage_layers: list[PositiveInt] | None = layout(
+        None, "Layers in each stage (or chunk), in order. Default: equal shares."
+    )
+    recompute: Literal["none", "selective", "full"] = layout(
+        "none", "`selective` recomputes norms and SwiGLU in the backward pass; `full`, whole layers."
+    )
+    recompute_layers: int | None = layout(
+        None, "How many layers of each stage (or chunk) recompute. Default: all.", ge=1
+    )
+    overlap: bool = layout(True, "Overlap data parallel traffic with compute.")
+
+
+class Cluster(Section):
+    nodes: int = layout(1, "Nodes.", ge=1)
+    devices_per_node: PositiveInt | list[PositiveInt] = layout(
+        1, "Ranks on each node; a list if the nodes differ."
+    )
+    accelerator: Literal["auto", "cpu", "cuda"] = layout(
+        "auto", "`auto` reads the partition's GRES under Slurm, and else looks at this host."
+    )
+    launcher: Literal["auto", "local", "slurm"] = layout(
+        "auto", "`auto` follows `--profile`. `local` runs every node's ranks on this host."
+    )
+    partition: str | None = layout(None, "The partition for training and sweeps.")
+    cpu_partition: str | None = layout(
+        None, "The partition for preprocessing and conversion. Default: Slurm's default."
+    )
+    account: str | None = layout(None, "The Slurm account.")
+    qos: str | None = layout(None, "The Slurm QoS.")
+    gres: str | None = layout(None, "The GRES of a node. Default: `gpu:<devices_per_node>`.")
+    time: Time | None = layout(None, "The time limit. Default: the partition's, up to a day.")
+    mem: Size | None = layout(None, "Memory on each node. Default: sized to the model.")
+    cpus_per_node: int | None = layout(None, "Cores on each node. Default: 4 a rank.", ge=1)
+    cpu_time: Time | None = layout(None, "As `time`, for the CPU jobs. Default: up to 4 hours.")
+    cpu_mem: Size | None = layout(None, "As `mem`, for the CPU jobs.")
+    sbatch_args: Lines = layout([], "More `sbatch` options for training and sweeps.")
+    setup: Lines = layout([], "Shell lines run on each node first, such as `module load`.")
+    python: str | None = layout(
+        None, "The ranks' interpreter, looked up after `setup`. Default: the submitter's."
+    )
+    env: Annotated[dict[str, str], AfterValidator(_valid_variables)] = layout(
+        {}, "Environment variables for the ranks."
+    )
+    memory_limit_gb: float | None = layout(
+        None, "A cap on the memory that each rank may allocate on its device, in GiB.", gt=0
+    )
+
+    @model_validator(mode="after")
+    def _one_count_per_node(self) -> Self:
+        if len(self.ranks_per_node) != self.nodes:
+            raise ValueError(
+                f"cluster.devices_per_node lists {len(self.ranks_per_node)} nodes,"
+                f" but cluster.nodes is {self.nodes}"
+            )
+        return self
+
+    @property
+    def ranks_per_node(self) -> list[int]:
+        counts = self.devices_per_node
+        return counts if isinstance(counts, list) else [counts] * self.nodes
+
+
+class Eval(Section):
+    max_samples: int = result(200, "How many validation samples to use, from the first.", ge=1)
+    max_new_tokens: int = result(256, "The longest generated answer; 0 skips accuracy.", ge=0)
+    batch_size: int = layout(32, "Answers that a rank generates at once.", ge=1)
+    every: int = bookkeeping(100, "Steps between validation losses; 0 for none.", ge=0)
+
+
+class Range(Section):
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("low must be below high, and above 0 on a log scale")
+        return self
+
+
+class Sweep(Section):
+    objective: Literal["throughput", "train/loss", "eval/loss", "eval/accuracy"] = result(
+        "throughput", "What to optimise. Any but `throughput` trains each trial to its end."
+    )
+    trials: int = bookkeeping(12, "Trials in all. Raise it to continue a study.", ge=1)
+    steps: int = result(6, "Steps in a throughput trial; the first two are not timed.", ge=3)
+    space: dict[str, Annotated[list[Any], Field(min_length=1)] | Range] = result(
+        {}, "Config keys, each with a list or `{low, high, log}`. Default: every valid layout."
+    )
+
+
+class Tracking(Section):
+    uri: str | None = bookkeeping(
+        None, "The MLflow store. Default: `MLFLOW_TRACKING_URI`, else `<results_dir>/mlflow.db`."
+    )
+    experiment: str = bookkeeping("nodewise", "The MLflow experiment.", min_length=1)
+
+
+class Config(Section):
+    name: Annotated[str, AfterValidator(_valid_name)] = bookkeeping(
+        "run", "Results go to `<results_dir>/<name>/`."
+    )
+    seed: int = result(42, "Seeds the sample order and random weights.", ge=0, lt=2**32)
+    results_dir: Location = bookkeeping(
+        "results", "On a cluster, a folder that all nodes share.", validate_default=True
+    )
+    cache_dir: Location | None = bookkeeping(None, "Default: `<results_dir>/cache`.")
+    model: Model
+    data: Data
+    train: Train = Train()
+    parallel: Parallel = Parallel()
+    cluster: Cluster = Cluster()
+    eval: Eval = Eval()
+    sweep: Sweep = Sweep()
+    tracking: Tracking = Tracking()
+
+    @property
+    def cache(self) -> Path:
+        return self.cache_dir or self.results_dir / "cache"
+
+    def value(self, key: str) -> Any:
+        found: Any = self
+        for part in key.split("."):
+            found = getattr(found, part)
+        return found
+
+
+def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _leaves(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+KEYS: dict[str, FieldInfo] = dict(_leaves(Config))
+SECTIONS = frozenset(key.partition(".")[0] for key in KEYS if "." in key)
+
+
+def effect_of(key: str) -> Effect:
+    extra: Any = KEYS[key].json_schema_extra
+    effect: Effect = extra["effect"]
+    return effect
+
+
+def changed_results(config: Config, section: str) -> dict[str, Any]:
+    """The keys of a section that affect the result and are not at their default."""
+    return {
+        key: config.value(key)
+        for key, field in KEYS.items()
+        if key.startswith(f"{section}.")
+        and effect_of(key) == "result"
+        and config.value(key) != field.default
+    }

@@ -1,0 +1,1 @@
+"""From users' files to token sequences with loss masks."""

@@ -1,0 +1,127 @@
+"""Recognises a record's format by its columns, and turns it into a chat or a text."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nodewise.data.readers import Record, TextPiece, read_records
+from nodewise.errors import UserError
+
+Message = dict[str, Any]
+NO_TEMPLATE = (
+    "the data holds chats, but the model's tokenizer has no chat template. Set data.chat_template"
+    " to a Jinja file, or model.tokenizer to the model's instruction-tuned sibling."
+)
+_ROLES = ("system", "user", "assistant", "tool")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class Chat(NamedTuple):
+    where: str
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+class Text(NamedTuple):
+    where: str
+    text: str
+    ends_document: bool = True
+
+
+Row = Chat | Text
+
+
+def read_rows(paths: Iterable[Path], method: str) -> Iterator[Row]:
+    for path in paths:
+        for record in read_records(path):
+            try:
+                yield _row(record, method)
+            except ValueError as error:
+                raise UserError(f"{record.where}: {error}.") from None
+
+
+def _row(record: Record, method: str) -> Row:
+    where, value = record
+    if isinstance(value, TextPiece):
+        if method != "pretrain":
+            raise ValueError("plain text has no answers to learn. Set train.method: pretrain")
+        return Text(where, value.text, value.last)
+    if not isinstance(value, dict):
+        raise ValueError(f"a row must be an object with named fields, not {value!r:.40}")
+    row = {str(name).strip().lower(): cell for name, cell in value.items() if cell is not None}
+    build = next((f for columns, f in _CHAT_FORMATS.items() if row.keys() >= set(columns)), None)
+    if "text" in row and (method == "pretrain" or build is None):
+        return Text(where, _string(row["text"], "text"))
+    if build is None:
+        known = "; ".join(" + ".join(columns) for columns in [*_CHAT_FORMATS, ("text",)])
+        raise ValueError(
+            f"no known format has the columns {', '.join(row) or '(none)'}. Use one of: {known}"
+        )
+    if method == "pretrain":
+        raise ValueError("pretraining needs a `text` column. For chats, set train.method: sft")
+    messages = build(row)
+    if row.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _string(row["system"], "system")})
+    return Chat(where, messages, _decoded(row.get("tools"), "tools") or None)
+
+
+def _string(cell: Any, name: str) -> str:
+    if isinstance(cell, bool) or not isinstance(cell, str | int | float) or cell != cell:
+        raise ValueError(f"`{name}` must be text, not {cell!r:.40}")
+    if _HALF_CHARACTER.search(text := str(cell)):
+        raise ValueError(f"`{name}` holds half of a Unicode character (a lone surrogate)")
+    return text
+
+
+def _decoded(cell: Any, name: str) -> Any:
+    """A list, which a file may hold as JSON text."""
+    if isinstance(cell, str):
+        try:
+            cell = json.loads(cell) if cell.strip() else None
+        except json.JSONDecodeError:
+            raise ValueError(f"`{name}` must be a list, not {cell!r:.40}") from None
+    if cell is not None and not isinstance(cell, list):
+        raise ValueError(f"`{name}` must be a list, not {cell!r:.40}")
+    return cell
+
+
+def _exchange(question: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _messages(row: dict[str, Any]) -> list[Message]:
+    messages = []
+    for number, given in enumerate(_decoded(row["messages"], "messages") or [], start=1):
+        if not isinstance(given, dict) or given.get("role") not in _ROLES:
+            raise ValueError(f"message {number} needs a `role` of {', '.join(_ROLES)}")
+        # Parquet gives every message every field, as null, and templates test for presence.
+        message = {name: cell for name, cell in given.items() if cell is not None}
+        content = message.get("content", "" if message.get("tool_calls") else None)
+        messages.append(message | {"content": _string(content, f"message {number}'s content")})
+    if not messages:
+        raise ValueError("`messages` is empty")
+    return messages
+
+
+def _alpaca(row: dict[str, Any]) -> list[Message]:
+    messages = []
+    for pair in _decoded(row.get("history"), "history") or []:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError("`history` must be a list of [question, answer] pairs")
+        messages += _exchange(*(_string(cell, "history") for cell in pair))
+    parts = [_string(row.get(name, ""), name) for name in ("instruction", "input")]
+    return messages + _exchange("\n".join(filter(None, parts)), _string(row["output"], "output"))
+
+
+def _pair(question: str, answer: str) -> Callable[[dict[str, Any]], list[Message]]:
+    return lambda row: _exchange(_string(row[question], question), _string(row[answer], answer))
+
+
+_PAIRS = [("question", "answer"), ("problem", "solution"), ("prompt", "completion")]
+_CHAT_FORMATS: dict[tuple[str, ...], Callable[[dict[str, Any]], list[Message]]] = {
+    ("messages",): _messages,
+    ("instruction", "output"): _alpaca,
+    **{pair: _pair(*pair) for pair in _PAIRS},
+}

@@ -1,0 +1,51 @@
+"""What preprocessing found. It lies beside the tokens, and says how long a run will be."""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from nodewise.errors import UserError
+
+FILE = "summary.json"
+# The folder in which an entry keeps a copy of its tokenizer.
+TOKENIZER = "tokenizer"
+
+
+class DataSummary(BaseModel):
+    format_version: int = 1
+    method: Literal["sft", "pretrain"]
+    max_length: int
+    rows: int = 0
+    kept: int = 0
+    truncated: int = 0
+    dropped_no_target: int = 0
+    lost_reasoning: int = 0
+    tokens: int = 0
+    largest_id: int = 0
+    # The ids that end an answer.
+    stop_ids: list[int] = []
+    # The tokenizer's bos_token_id, eos_token_id and pad_token_id.
+    special_ids: dict[str, int | None] = {}
+
+    @property
+    def samples(self) -> int:
+        if self.method == "pretrain":
+            return math.ceil((self.tokens - 1) / self.max_length)
+        return self.kept
+
+    def warnings(self) -> list[str]:
+        counts = {
+            f"were cut to data.max_length = {self.max_length}": self.truncated,
+            "were dropped, with no answer token left to learn": self.dropped_no_target,
+            "have reasoning that the chat template leaves out": self.lost_reasoning,
+        }
+        return [f"{n:,} of {self.rows:,} rows {what}" for what, n in counts.items() if n]
+
+
+def read_summary(entry: Path) -> DataSummary:
+    summary = DataSummary.model_validate_json((entry / FILE).read_text())
+    if summary.format_version > 1:
+        raise UserError(f"{entry} was written by a later nodewise. Upgrade, or change cache_dir.")
+    return summary

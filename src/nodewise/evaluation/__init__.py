@@ -1,0 +1,1 @@
+"""Validation loss and the accuracy of generated answers."""

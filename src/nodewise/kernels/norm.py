@@ -1,0 +1,97 @@
+"""RMSNorm, with the residual sum before it, in one pass each way."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BACKWARD_PROGRAMS = 528
+
+
+@triton.jit
+def _forward(
+    x: tl.tensor, update: tl.tensor, weight: tl.tensor, total: tl.tensor, out: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if ADD:
+        rounded = (row + tl.load(update + at, inside, 0.0)).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, inside)
+        row = rounded.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
+    tl.store(out + at, row * scale * tl.load(weight + column, inside, 0.0), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    x: tl.tensor, weight: tl.tensor, d_out: tl.tensor, d_total: tl.tensor, d_x: tl.tensor,
+    d_weight: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    d_gain = tl.zeros([BLOCK], tl.float32)
+    number = tl.program_id(0)
+    while number < rows:
+        at = number.to(tl.int64) * WIDTH + column
+        row = tl.load(x + at, inside, 0.0).to(tl.float32)
+        above = tl.load(d_out + at, inside, 0.0).to(tl.float32)
+        if ADD:
+            around = tl.load(d_total + at, inside, 0.0)
+        scale = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
+        unit = row * scale
+        d_gain += above * unit
+        below = (above * gain - unit * (tl.sum(above * gain * unit) / WIDTH)) * scale
+        if ADD:
+            below += around
+        tl.store(d_x + at, below, inside)
+        number += tl.num_programs(0)
+    tl.store(d_weight + tl.program_id(0) * WIDTH + column, d_gain, inside)
+
+
+def _shape(width: int) -> dict[str, int]:
+    block = 1 << (width - 1).bit_length()
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Any:
+        x, width = x.contiguous(), x.shape[-1]
+        out = torch.empty_like(x)
+        total, addend = (x, x) if update is None else (torch.empty_like(x), update.contiguous())
+        _forward[(x.numel() // width,)](
+            x, addend, weight, total, out, eps, ADD=update is not None, **_shape(width)
+        )
+        ctx.save_for_backward(total, weight)
+        ctx.eps = eps
+        return out if update is None else (total, out)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        d_total, d_out, added = gradients[0], gradients[-1], len(gradients) == 2
+        width = x.shape[-1]
+        rows = x.numel() // width
+        d_x = torch.empty_like(x)
+        partial = x.new_empty((min(rows, _BACKWARD_PROGRAMS), width), dtype=torch.float32)
+        _backward[(len(partial),)](
+            *(x, weight, d_out.contiguous(), d_total.contiguous(), d_x, partial, rows, ctx.eps),
+            ADD=added,
+            **_shape(width),
+        )
+        return d_x, d_x if added else None, partial.sum(0), None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _Norm.apply(x, None, weight, eps)
+
+
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return _Norm.apply(x, update, weight, eps)

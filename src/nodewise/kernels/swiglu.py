@@ -1,0 +1,63 @@
+"""SwiGLU in one pass each way."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _forward(both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside, at = column < WIDTH, 2 * row * WIDTH + column
+    gate = tl.load(both + at, inside).to(tl.float32)
+    up = tl.load(both + at + WIDTH, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def _backward(
+    both: tl.tensor, d_out: tl.tensor, d_both: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside, at = column < WIDTH, 2 * row * WIDTH + column
+    gate = tl.load(both + at, inside).to(tl.float32)
+    up = tl.load(both + at + WIDTH, inside).to(tl.float32)
+    above = tl.load(d_out + row * WIDTH + column, inside).to(tl.float32)
+    opening = tl.sigmoid(gate)
+    tl.store(d_both + at, above * up * opening * (1 + gate * (1 - opening)), inside)
+    tl.store(d_both + at + WIDTH, above * gate * opening, inside)
+
+
+def _grid(out: Tensor) -> tuple[int]:
+    width = out.shape[-1]
+    return (out.numel() // width * -(-width // _BLOCK),)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor) -> Tensor:
+        both = both.contiguous()
+        out = both.new_empty((*both.shape[:-1], both.shape[-1] // 2))
+        _forward[_grid(out)](both, out, out.shape[-1], _BLOCK)
+        ctx.save_for_backward(both)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        (both,), d_out = ctx.saved_tensors, gradients[0].contiguous()
+        d_both = torch.empty_like(both)
+        _backward[_grid(d_out)](both, d_out, d_both, d_out.shape[-1], _BLOCK)
+        return d_both
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    return _SwiGLU.apply(gate_and_up)

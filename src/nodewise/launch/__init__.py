@@ -1,0 +1,1 @@
+"""Starts ranks on nodes and reports how they ended."""

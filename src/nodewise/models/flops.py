@@ -1,0 +1,35 @@
+"""The arithmetic that a step needs, and what devices can do: the two sides of MFU."""
+
+from collections.abc import Sequence
+
+from nodewise.models.architecture import Architecture
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets, by part of the device's name. First match counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100-": 312,
+    "A100 ": 312,
+    "NVIDIA A30": 165,
+    "L40S": 362,
+    "RTX 4090": 165,
+}
+
+
+def peak_flops(device_name: str) -> float | None:
+    return next((peak * 1e12 for name, peak in _PEAK_TFLOPS.items() if name in device_name), None)
+
+
+def step_flops(
+    model: Architecture, lengths: Sequence[int], targets: int, trained_layers: int | None = None
+) -> int:
+    """Useful work only: no padding, no recompute, half of the causal square, logits for targets."""
+    scores = model.num_attention_heads * model.head_dim * sum(n * n for n in lengths)
+    layer_forward = 2 * (model.layer_weights * sum(lengths) + scores)
+    head_forward = 2 * model.vocab_size * model.hidden_size * targets
+    if trained_layers is None:
+        return 3 * (model.num_hidden_layers * layer_forward + head_forward)
+    return (model.num_hidden_layers + 2 * trained_layers) * layer_forward + 2 * head_forward

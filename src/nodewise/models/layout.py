@@ -1,0 +1,113 @@
+"""How a model and a batch are spread over ranks, and whether they can be."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from nodewise.config.schema import Config
+from nodewise.errors import UserError
+from nodewise.models.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    pipeline: int
+    data: int
+    interleave: int
+    sequence_parallel: bool
+    micro_batch_size: int
+    micro_batches: int
+    # Layers in each model chunk, in the order that tokens pass through them.
+    chunk_layers: tuple[int, ...]
+
+    @property
+    def world(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    def __str__(self) -> str:
+        sizes = f"TP {self.tensor} x PP {self.pipeline} x DP {self.data}"
+        return f"{sizes}, micro-batch {self.micro_batch_size}"
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def tensor_sizes(model: Architecture) -> list[int]:
+    return divisors(math.gcd(model.num_key_value_heads, model.intermediate_size))
+
+
+def layout_of(config: Config, model: Architecture) -> Layout:
+    """The config's layout, or an error that says which numbers would work."""
+    parallel, train = config.parallel, config.train
+    world = sum(config.cluster.ranks_per_node)
+    if parallel.tensor not in tensor_sizes(model):
+        raise UserError(
+            f"parallel.tensor is {parallel.tensor}, but it must divide the model's"
+            f" {model.num_attention_heads} heads, {model.num_key_value_heads} KV heads and MLP"
+            f" width of {model.intermediate_size}. Use {_any_of(tensor_sizes(model))}."
+        )
+    split = parallel.tensor * parallel.pipeline
+    if world % split:
+        raise UserError(
+            f"parallel.tensor x parallel.pipeline is {split}, which does not divide the {world}"
+            f" rank(s) of cluster.nodes x cluster.devices_per_node. Make the product"
+            f" {_any_of(divisors(world))}, or use {split * math.ceil(world / split)} ranks."
+        )
+    data, batch = world // split, train.global_batch_size
+    at_once = data * train.micro_batch_size
+    if batch % at_once:
+        nearest = {max(1, batch // at_once) * at_once, math.ceil(batch / at_once) * at_once}
+        sizes = divisors(batch // data) if batch % data == 0 else []
+        raise UserError(
+            f"train.global_batch_size is {batch}, but it must be a multiple of"
+            f" train.micro_batch_size x data parallel size = {train.micro_batch_size} x {data}."
+            f" Use {_any_of(sorted(nearest))}"
+            + (f", or a train.micro_batch_size of {_any_of(sizes)}." if sizes else ".")
+        )
+    if parallel.interleave > 1:
+        if parallel.pipeline == 1:
+            raise UserError("parallel.interleave needs parallel.pipeline above 1. Use 1.")
+        if batch // at_once % parallel.pipeline:
+            whole = at_once * parallel.pipeline
+            raise UserError(
+                f"parallel.interleave needs the {batch // at_once} micro-batch(es) of a step to be"
+                f" a multiple of parallel.pipeline. Use a train.global_batch_size of"
+                f" {math.ceil(batch / whole) * whole}, or a parallel.interleave of 1."
+            )
+    return Layout(
+        tensor=parallel.tensor,
+        pipeline=parallel.pipeline,
+        data=data,
+        interleave=parallel.interleave,
+        sequence_parallel=parallel.sequence and parallel.tensor > 1,
+        micro_batch_size=train.micro_batch_size,
+        micro_batches=batch // at_once,
+        chunk_layers=_chunk_layers(config, model.num_hidden_layers),
+    )
+
+
+def _chunk_layers(config: Config, layers: int) -> tuple[int, ...]:
+    parallel = config.parallel
+    chunks = parallel.pipeline * parallel.interleave
+    name = "parallel.pipeline" + (" x parallel.interleave" if parallel.interleave > 1 else "")
+    balanced = [layers // chunks + (n < layers % chunks) for n in range(chunks)]
+    given = parallel.stage_layers
+    if chunks > layers or (given is None and layers % chunks):
+        uneven = f", or set parallel.stage_layers to {balanced}" if chunks < layers else ""
+        raise UserError(
+            f"{name} is {chunks}, which does not divide the model's {layers} layers."
+            f" Use {_any_of(divisors(layers))}{uneven}."
+        )
+    if given is not None and (len(given) != chunks or sum(given) != layers):
+        raise UserError(
+            f"parallel.stage_layers must list {chunks} number(s), as {name} says, that add up to"
+            f" the model's {layers} layers, such as {balanced}."
+        )
+    return tuple(given or balanced)
+
+
+def _any_of(numbers: Iterable[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,1 @@
+"""The logic behind the Snakemake rules. Nothing here imports torch."""

@@ -1,0 +1,72 @@
+"""What makes two configs the same run, so that one may resume or stand for the other."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from nodewise.config.schema import changed_results
+from nodewise.data.summary import read_summary
+from nodewise.errors import UserError
+from nodewise.specs import RunSpec
+from nodewise.storage.cache import fingerprint
+from nodewise.storage.files import read_json, write_json
+from nodewise.storage.run_folder import RunFolder
+
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.decay_steps")
+
+
+class RunState(BaseModel):
+    """`train/run.json`: which run the checkpoints and metrics beside it belong to."""
+
+    format_version: int = 1
+    id: str
+    identity: dict[str, Any]
+    decay_steps: int | None
+    evaluation: str
+    steps: int
+    status: Literal["running", "finished", "failed"]
+
+    def save(self, folder: RunFolder) -> None:
+        write_json(folder.state, self.model_dump())
+
+
+def read_state(folder: RunFolder) -> RunState | None:
+    stored = read_json(folder.state)
+    if stored and stored.get("format_version", 1) > 1:
+        raise UserError(f"{folder.root} was written by a later nodewise. Upgrade, or change name.")
+    return RunState.model_validate(stored) if stored else None
+
+
+def training_identity(run: RunSpec) -> dict[str, Any]:
+    """All that decides the weights, but for how long the run is."""
+    settings = changed_results(run.config, "train")
+    return {
+        "the model": run.model.key,
+        "the training data": run.train_data.key,
+        "seed": run.config.seed,
+        **{key: value for key, value in settings.items() if key not in _LENGTH_KEYS},
+    }
+
+
+def evaluation_identity(run: RunSpec) -> str:
+    return fingerprint([run.valid_data.key, changed_results(run.config, "eval")])
+
+
+def results_key(run: RunSpec) -> str:
+    """Names a run's results without reading its data, which may not be tokenised yet."""
+    length = [run.config.value(key) for key in _LENGTH_KEYS]
+    return fingerprint([training_identity(run), length, evaluation_identity(run)])
+
+
+def total_steps(run: RunSpec) -> int:
+    train = run.config.train
+    if train.steps:
+        return train.steps
+    samples = read_summary(run.train_data.entry).samples
+    return max(1, math.ceil(round((train.epochs or 1) * samples / train.global_batch_size, 9)))
+
+
+def decay_steps(run: RunSpec) -> int | None:
+    train = run.config.train
+    return None if train.schedule == "constant" else train.decay_steps or total_steps(run)

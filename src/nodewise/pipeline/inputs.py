@@ -1,0 +1,112 @@
+"""Resolves a config's model and data, and checks all that can be checked on the submitting host."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from nodewise.config.loader import with_values
+from nodewise.config.schema import Config
+from nodewise.data.formats import NO_TEMPLATE, Chat, read_rows
+from nodewise.data.summary import read_summary
+from nodewise.errors import UserError
+from nodewise.sources.data import resolve_source
+from nodewise.sources.model import has_chat_template, resolve_model, resolve_tokenizer
+from nodewise.specs import DataSpec, InputFile, RunSpec, TokenizerSpec
+from nodewise.storage.cache import fingerprint
+
+# The rest of a longer file is checked by the preprocessing job, before any device is asked for.
+_ROWS_CHECKED_HERE = 20_000
+
+
+def resolve_inputs(config: Config) -> RunSpec:
+    """The config in the result has absolute paths and pinned revisions."""
+    model = resolve_model(config)
+    tokenizer = resolve_tokenizer(config, model)
+    pinned: dict[str, Any] = {"model.revision": model.commit}
+    if model.commit is None:
+        pinned["model.path"] = str(Path(config.model.path).expanduser().resolve())
+    if config.model.tokenizer and tokenizer.files[0].hub is None:
+        pinned["model.tokenizer"] = str(tokenizer.folder)
+    files: dict[str, list[InputFile]] = {}
+    for key in ("data.train", "data.valid"):
+        found = [resolve_source(key, source, config.cache) for source in config.value(key) or ()]
+        files[key] = [file for _, own in found for file in own]
+        pinned[key] = [source.model_dump(exclude_none=True) for source, _ in found] or None
+    train, valid = files["data.train"], files["data.valid"]
+    return RunSpec(
+        config=with_values(config, pinned),
+        folder=config.results_dir / config.name,
+        model=model,
+        train_data=_data_spec(config, train, tokenizer, "all" if valid else "kept"),
+        valid_data=_data_spec(config, valid or train, tokenizer, "all" if valid else "held_out"),
+    )
+
+
+def _data_spec(
+    config: Config,
+    files: list[InputFile],
+    tokenizer: TokenizerSpec,
+    rows: Literal["all", "kept", "held_out"],
+) -> DataSpec:
+    key = fingerprint(
+        {
+            "files": [file.digest for file in files],
+            "tokenizer": [file.digest for file in tokenizer.files],
+            "template": tokenizer.chat_template,
+            "method": config.train.method,
+            "max_length": config.data.max_length,
+            "rows": rows if rows == "all" else [rows, config.data.valid_share],
+        }
+    )
+    return DataSpec(
+        key=key,
+        entry=config.cache / "data" / key,
+        files=files,
+        tokenizer=tokenizer,
+        method=config.train.method,
+        max_length=config.data.max_length,
+        rows=rows,
+        valid_share=config.data.valid_share,
+    )
+
+
+def check_inputs(run: RunSpec) -> None:
+    config, model = run.config, run.model.architecture
+    generated = config.eval.max_new_tokens if config.train.method == "sft" else 0
+    if model.sliding_window and config.data.max_length + generated > model.sliding_window:
+        raise UserError(
+            f"the model attends within a sliding_window of {model.sliding_window} tokens, which"
+            " nodewise does not implement. Keep data.max_length + eval.max_new_tokens within it."
+        )
+    if (config.train.last_layers or 0) > model.num_hidden_layers:
+        raise UserError(
+            f"train.last_layers is {config.train.last_layers}, but the model has"
+            f" {model.num_hidden_layers} layers. Leave it out to train them all."
+        )
+    for data in (run.train_data, run.valid_data):
+        if data.entry.exists():
+            if (largest := read_summary(data.entry).largest_id) >= model.vocab_size:
+                raise UserError(
+                    f"the data holds token id {largest}, but the model's vocab_size is"
+                    f" {model.vocab_size}. Set model.tokenizer to the model's own."
+                )
+        elif data.rows != "held_out":
+            _check_first_rows(data)
+
+
+def _check_first_rows(data: DataSpec) -> None:
+    for file in data.files:
+        if file.path.exists():
+            rows = itertools.islice(read_rows([file.path], data.method), _ROWS_CHECKED_HERE)
+            if sum(isinstance(row, Chat) for row in rows) and not has_chat_template(data.tokenizer):
+                raise UserError(f"{file.path}: {NO_TEMPLATE}")
+
+
+def input_warnings(run: RunSpec) -> Iterator[str]:
+    length, trained = run.config.data.max_length, run.model.architecture.max_position_embeddings
+    if length > trained:
+        yield f"data.max_length is {length}, beyond the {trained} positions the model was made for"
+    for side, data in (("training", run.train_data), ("validation", run.valid_data)):
+        if data.entry.exists():
+            yield from (f"{side} data: {text}" for text in read_summary(data.entry).warnings())

@@ -1,0 +1,56 @@
+"""All that reaches into Snakemake: what it was asked to do, and what its jobs are given."""
+
+import contextlib
+import io
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nodewise.pipeline.plan import STAGES
+from nodewise.storage.files import write_json
+
+# A Snakemake config with this key names a finished plan, and nothing else is read.
+PLAN_KEY = "nodewise_plan"
+
+
+@dataclass(frozen=True)
+class Invocation:
+    config_files: list[Path]
+    overrides: list[str]
+    goals: set[str]
+    on_slurm: bool
+    executes: bool
+
+
+def snakemake_arguments(command_line: list[str]) -> Any:
+    """With the profiles applied."""
+    from snakemake.cli import parse_args
+
+    with contextlib.redirect_stderr(io.StringIO()):
+        return parse_args(command_line)[1]
+
+
+def read_invocation(workflow: Any) -> Invocation:
+    """Snakemake reads the Snakefile before it takes note of its executor and its targets."""
+    arguments = snakemake_arguments(sys.argv[1:])
+    named = {"train" if target == "all" else str(target) for target in arguments.targets}
+    looks_only = ("dryrun", "lint", "dag", "rulegraph", "list_rules", "list_target_rules", "summary")
+    return Invocation(
+        config_files=[Path(file) for file in workflow.config_settings.configfiles],
+        overrides=[f"{k}={json.dumps(v)}" for k, v in workflow.config_settings.config.items()],
+        goals=(named & set(STAGES)) or {"train"},
+        on_slurm=arguments.executor == "slurm",
+        executes=not any(getattr(arguments, option) for option in looks_only),
+    )
+
+
+def pointer_to(plan_file: Path, folder: Path) -> Path:
+    write_json(pointer := folder / "snakemake.json", {PLAN_KEY: str(plan_file)})
+    return pointer
+
+
+def give_jobs_only(plan_file: Path, workflow: Any) -> None:
+    """A job's Snakemake would parse the user's files again, as they are when the job starts."""
+    workflow.config_settings.configfiles = [pointer_to(plan_file, plan_file.parent)]

@@ -1,0 +1,173 @@
+"""The plan: everything that one invocation will do, decided and checked before it submits a job.
+
+Jobs read a frozen copy of it, and never the user's config files.
+"""
+
+import os
+import sys
+import time
+import uuid
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from nodewise.config.loader import with_values
+from nodewise.config.schema import Cluster, Config
+from nodewise.errors import UserError
+from nodewise.launch import resources, slurm
+from nodewise.launch.resources import Resources
+from nodewise.launch.start import Places
+from nodewise.models.layout import layout_of
+from nodewise.pipeline import identity
+from nodewise.pipeline.code import Code, describe_code
+from nodewise.pipeline.inputs import check_inputs, resolve_inputs
+from nodewise.specs import DataSpec, InputFile, ModelSpec, RunSpec, Spec
+from nodewise.storage.cache import fingerprint
+from nodewise.storage.run_folder import RunFolder
+from nodewise.tuning.space import SweepSpec, check_space_keys, plan_sweep
+
+STAGES = ("fetch", "preprocess", "convert", "train", "sweep")
+
+
+class Plan(Spec):
+    # As `config.yaml` records it: pinned, but with the cluster's `auto`s left for the next site.
+    recorded: Config
+    run: RunSpec
+    sweep: SweepSpec | None
+    # What the cache lacked when the plan was made.
+    downloads: list[InputFile]
+    data: list[DataSpec]
+    models: list[ModelSpec]
+    resources: dict[str, Resources]
+    code: Code
+    directory: Path
+    submission: Path
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.run.folder)
+
+    @property
+    def path(self) -> Path:
+        return self.submission / "plan.json"
+
+    @property
+    def places(self) -> Places:
+        return Places(self.code.copy_in, self.run.config.cache, self.submission, self.directory)
+
+    def marker(self, stage: str) -> Path:
+        """The one output that a rule declares.
+
+        Snakemake deletes outputs before a job and after a failure, so no result can be one.
+        """
+        work: dict[str, Any] = {
+            "fetch": [file.digest for file in self.downloads],
+            "preprocess": [data.key for data in self.data],
+            "convert": [model.key for model in self.models],
+            "train": identity.results_key(self.run),
+            "sweep": self.sweep and [self.sweep.identity, self.run.config.sweep.trials],
+        }
+        return self.folder.markers / f"{stage}-{fingerprint(work[stage])}"
+
+    def is_done(self, stage: str) -> bool:
+        folder = self.folder
+        results = {"train": (folder.export, folder.eval_metrics), "sweep": (folder.best,)}
+        if stage in results:
+            return all(path.exists() for path in (self.marker(stage), *results[stage]))
+        return not {"fetch": self.downloads, "preprocess": self.data, "convert": self.models}[stage]
+
+
+def make_plan(config: Config, goals: Collection[str], on_slurm: bool, dry_run: bool = False) -> Plan:
+    """`goals` are stages. `on_slurm` says whether Snakemake will submit the jobs."""
+    _check_folders(config)
+    check_space_keys(config)
+    known = slurm.partitions() if on_slurm and (slurm.available() or not dry_run) else {}
+    partition = resources.find_partition("cluster.partition", config.cluster.partition, known)
+    pinned = resolve_inputs(config)
+    cluster = _resolve_cluster(config.cluster, on_slurm, partition)
+    recorded = with_values(pinned.config, {"train.precision": _precision(pinned, cluster)})
+    run = pinned.model_copy(update={"config": recorded.model_copy(update={"cluster": cluster})})
+
+    sweep = plan_sweep(run, resolve_inputs) if "sweep" in goals else None
+    runs = [*(sweep.variants.values() if sweep else ()), *([run] if {*goals} - {"sweep"} else ())]
+    for each in runs:
+        check_inputs(each)
+    if "train" in goals:
+        layout_of(run.config, run.model.architecture)
+
+    data = {d.key: d for r in runs for d in (r.train_data, r.valid_data) if not d.entry.exists()}
+    models = {r.model.key: r.model for r in runs if not r.model.entry.exists()}
+    needed: list[DataSpec | ModelSpec] = [*data.values(), *models.values()]
+    files = {file.path: file for spec in needed for file in spec.files if not file.path.exists()}
+    largest = max((r.model.architecture for r in runs), key=lambda model: model.weights)
+    cpus = resources.find_partition("cluster.cpu_partition", cluster.cpu_partition, known)
+    training = resources.training_resources(cluster, largest, partition)
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    plan = Plan(
+        recorded=recorded,
+        run=run,
+        sweep=sweep,
+        downloads=list(files.values()),
+        data=list(data.values()),
+        models=list(models.values()),
+        resources={
+            "preprocess": resources.cpu_resources(cluster, None, cpus),
+            "convert": resources.cpu_resources(cluster, largest, cpus),
+            "train": training,
+            "sweep": training,
+        },
+        code=describe_code(config.cache),
+        directory=Path.cwd(),
+        submission=RunFolder(run.folder).submissions / name,
+    )
+    will_launch = any(goal in ("train", "sweep") and not plan.is_done(goal) for goal in goals)
+    if will_launch and not dry_run:
+        _check_launcher(config.cluster, cluster, on_slurm)
+    return plan
+
+
+def _check_folders(config: Config) -> None:
+    for key, folder in (("results_dir", config.results_dir), ("cache_dir", config.cache)):
+        if {"{", "}"} & set(str(folder)):
+            raise UserError(f"{key}: Snakemake cannot use the braces in {folder}. Choose another.")
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UserError(f"{key}: cannot write to {folder}, as {nearest} is no writable folder.")
+
+
+def _resolve_cluster(given: Cluster, on_slurm: bool, partition: slurm.Partition | None) -> Cluster:
+    accelerator, launcher, python = given.accelerator, given.launcher, given.python
+    if accelerator == "auto":
+        if on_slurm:
+            gpus = slurm.gpu_count(given.gres or "") or (partition.gpus if partition else 0)
+        else:
+            gpus = resources.local_gpus()
+        accelerator = "cuda" if gpus else "cpu"
+    if launcher == "auto":
+        inside_allocation = "SLURM_JOB_ID" in os.environ and given.nodes > 1
+        launcher = "slurm" if on_slurm or inside_allocation else "local"
+    if python and "/" in python:
+        python = str(Path(python).expanduser().absolute())
+    resolved = {"accelerator": accelerator, "launcher": launcher, "python": python or sys.executable}
+    return given.model_copy(update=resolved)
+
+
+def _precision(run: RunSpec, cluster: Cluster) -> str:
+    """`auto` must not turn a run's precision, and so restart it, because the cluster changed."""
+    if run.config.train.precision != "auto":
+        return run.config.train.precision
+    if state := identity.read_state(RunFolder(run.folder)):
+        begun = state.identity["train.precision"]
+        if state.identity == identity.training_identity(run) | {"train.precision": begun}:
+            return str(begun)
+    return "fp32" if cluster.accelerator == "cpu" else "bf16"
+
+
+def _check_launcher(given: Cluster, resolved: Cluster, on_slurm: bool) -> None:
+    if resolved.launcher == "local" and given.nodes > 1 and (given.launcher == "auto" or on_slurm):
+        raise UserError(
+            f"cluster.nodes is {given.nodes}, but all ranks would start on one host. Use --profile"
+            " slurm with cluster.launcher: auto, or set cluster.launcher: local to try it here."
+        )
+    if resolved.launcher == "slurm" and not on_slurm and "SLURM_JOB_ID" not in os.environ:
+        raise UserError("cluster.launcher is slurm, but this is no Slurm job. Use --profile slurm.")

@@ -1,0 +1,65 @@
+"""`provenance.json`: what went into a run, and each stretch of it that a job ran."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import os
+import platform
+import socket
+from typing import Any
+
+from nodewise.data.summary import read_summary
+from nodewise.models.layout import layout_of
+from nodewise.pipeline.code import Code
+from nodewise.specs import DataSpec, TrainTask
+from nodewise.storage.files import read_json, write_json
+from nodewise.storage.run_folder import RunFolder
+
+_PACKAGES = ("snakemake", "snakemake-executor-plugin-slurm", "optuna", "mlflow", "pydantic")
+
+
+def begin_segment(task: TrainTask, code: Code) -> None:
+    """The ranks add their hosts, devices and packages to the segment."""
+    run, path = task.run, RunFolder(task.run.folder).provenance
+    config = run.config
+    segment = {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "after_step": task.done,
+        "layout": dataclasses.asdict(layout_of(config, run.model.architecture)),
+        "recompute": config.parallel.recompute,
+        "ranks_per_node": config.cluster.ranks_per_node,
+        "accelerator": config.cluster.accelerator,
+        "host": socket.gethostname(),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "code": code.model_dump(mode="json"),
+    }
+    provenance = {
+        "format_version": 1,
+        "code": code.model_dump(mode="json"),
+        "packages": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "model": {
+            "path": config.model.path,
+            "revision": run.model.commit,
+            "init": config.model.init,
+            "files": {file.path.name: file.digest for file in run.model.files},
+            "converted": str(run.model.entry),
+        },
+        "data": {"train": _data(run.train_data), "valid": _data(run.valid_data)},
+        "segments": [*read_json(path, {}).get("segments", []), segment],
+    }
+    write_json(path, provenance)
+
+
+def _data(data: DataSpec) -> dict[str, Any]:
+    counts = read_summary(data.entry).model_dump(
+        include={"rows", "kept", "truncated", "dropped_no_target", "tokens"}
+    )
+    files = {str(file.path): file.digest for file in data.files}
+    return {"files": files, "part": data.rows, "tokenised": str(data.entry), **counts}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,1 @@
+"""What a rank runs. Nothing here imports Snakemake, Optuna or MLflow."""

@@ -1,0 +1,34 @@
+"""Fills the cache with mcore checkpoints."""
+
+import functools
+import logging
+from pathlib import Path
+
+from nodewise.checkpoints.convert import MegatronWeights, Weights
+from nodewise.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
+from nodewise.checkpoints.proven import import_model
+from nodewise.ranks.inputs import unchanged
+from nodewise.specs import ConvertTask, ModelSpec
+from nodewise.storage.cache import build_once
+from nodewise.training.runtime import claim_device
+
+log = logging.getLogger(__name__)
+
+
+def run(task: ConvertTask) -> None:
+    for spec in task.models:
+        if not build_once(spec.entry, functools.partial(_build, spec, task.cache)):
+            log.info("%s is in the cache already.", spec.entry)
+
+
+def _build(spec: ModelSpec, cache: Path, folder: Path) -> None:
+    with unchanged(spec.files, cache):
+        source: Weights
+        if spec.seed is not None:
+            source = RandomWeights(spec.architecture, spec.seed)
+        elif spec.format == "mcore":
+            source = MegatronWeights(spec.source, spec.architecture)
+        else:
+            source = HuggingFaceWeights(spec.source, spec.architecture)
+        import_model(source, spec.architecture, spec.assets, folder, claim_device("cpu"))
+    log.info("Converted %s to %s.", spec.source, spec.entry)

@@ -1,0 +1,70 @@
+"""Evaluates the base model, trains, evaluates and exports: whatever of that is still to do.
+
+It is one launch, so the later stages wait in no queue and can spread the model as training does.
+"""
+
+import gc
+import logging
+
+import torch
+import torch.distributed as dist
+
+from nodewise.checkpoints import folders
+from nodewise.checkpoints.assets import write_assets
+from nodewise.checkpoints.proven import export_model
+from nodewise.evaluation.evaluate import evaluate
+from nodewise.models.layout import layout_of
+from nodewise.ranks.census import record_ranks
+from nodewise.specs import TrainTask
+from nodewise.storage.files import staged_folder
+from nodewise.storage.run_folder import RunFolder
+from nodewise.training import runtime
+from nodewise.training.loop import train
+from nodewise.training.model import Model
+
+log = logging.getLogger(__name__)
+
+
+def run(task: TrainTask) -> None:
+    cluster = task.run.config.cluster
+    device = runtime.claim_device(cluster.accelerator, cluster.memory_limit_gb)
+    runtime.join_from_environment(device)
+    run_in_group(task, device)
+
+
+def run_in_group(task: TrainTask, device: torch.device) -> None:
+    """Leaves the process group before it returns."""
+    leads, folder = dist.get_rank() == 0, RunFolder(task.run.folder)
+    assets = folder.checkpoints / folders.ASSETS
+    if leads and task.purpose == "run":
+        write_assets(task.run, assets)
+    _train_and_evaluate(task, device)
+    runtime.leave()
+    if leads and task.purpose == "run" and not task.stop_after and not folder.export.exists():
+        gc.collect()
+        weights = folders.iteration_folder(folder.checkpoints, task.steps)
+        with staged_folder(folder.export) as export:
+            export_model(weights, task.run.model.architecture, assets, export, device)
+        log.info("Exported %s.", folder.export)
+
+
+def _train_and_evaluate(task: TrainTask, device: torch.device) -> None:
+    run, folder = task.run, RunFolder(task.run.folder)
+    layout = layout_of(run.config, run.model.architecture)
+    dtype = torch.bfloat16 if run.config.train.precision == "bf16" else torch.float32
+    model = Model(run.model.architecture, layout, dtype, device)
+    log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), layout)
+    record_ranks(folder, device)
+
+    if "base" in task.evaluate or not task.done:
+        model.load(folders.weights_of(run.model.entry))
+    if "base" in task.evaluate:
+        evaluate(model, run, folder.evaluation("base"))
+    if task.done:
+        log.info("Resuming after step %d.", task.done)
+        model.load(folders.iteration_folder(folder.checkpoints, task.done))
+    if task.done < task.steps:
+        train(model, task)
+    if "trained" in task.evaluate:
+        gc.collect()
+        evaluate(model, run, folder.evaluation("trained"))

@@ -1,0 +1,129 @@
+"""Resolves `model.path` and `model.tokenizer`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from nodewise.checkpoints import folders
+from nodewise.config.schema import Config
+from nodewise.errors import UserError
+from nodewise.models.architecture import read_architecture
+from nodewise.models.tensors import check_huggingface_tensors
+from nodewise.sources import hub
+from nodewise.specs import InputFile, ModelSpec, TokenizerSpec
+from nodewise.storage.cache import file_digest, fingerprint
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A local folder or a hub repository."""
+
+    folder: Path
+    cache: Path
+    repository: hub.Repository | None = None
+
+    def names(self) -> list[str]:
+        if self.repository:
+            return self.repository.names
+        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def file(self, name: str) -> InputFile:
+        if self.repository:
+            return self.repository.file(name, self.cache)
+        path = self.folder / name
+        try:
+            return InputFile(path=path, digest=file_digest(path, self.cache))
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}.") from None
+
+    def small_files(self, wanted: tuple[str, ...]) -> list[InputFile]:
+        files = [self.file(name) for name in self.names() if name in wanted]
+        for file in files:
+            hub.fetch(file)
+        return files
+
+
+def _place(key: str, text: str, revision: str | None, cache: Path) -> _Place:
+    path = Path(text).expanduser()
+    if path.is_dir():
+        return _Place(path.resolve(), cache)
+    if path.exists():
+        raise UserError(f"{key}: {text} is a file. Give the folder that holds it.")
+    if not hub.is_hub_id(text):
+        raise UserError(f"{key}: there is no folder {path.absolute()}, and it is not a hub id.")
+    try:
+        repository = hub.pin("model", text, revision, cache)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+    return _Place(repository.folder(cache), cache, repository)
+
+
+def resolve_model(config: Config) -> ModelSpec:
+    cache = config.cache
+    source = assets = _place("model.path", config.model.path, config.model.revision, cache)
+    is_mcore = folders.is_megatron(source.folder)
+    if is_mcore:
+        assets = _Place(folders.assets_of(source.folder), cache)
+    if "config.json" not in assets.names():
+        raise UserError(f"model.path: {config.model.path} has no config.json.")
+    files = assets.small_files((*folders.CONFIG_FILES, folders.SHARD_INDEX))
+    architecture = read_architecture(assets.folder / "config.json")
+
+    form: Literal["huggingface", "mcore", "random"]
+    origin, seed = source.folder, None
+    if config.model.init == "random":
+        form, seed = "random", config.seed
+    elif is_mcore:
+        form, origin = "mcore", folders.weights_of(source.folder)
+        weights = _Place(origin, cache)
+        files += map(weights.file, weights.names())
+    else:
+        form = "huggingface"
+        names = folders.safetensors_names(source.folder, source.names(), config.model.path)
+        if source.repository is None:
+            shapes = folders.safetensors_shapes([source.folder / name for name in names])
+            check_huggingface_tensors(architecture, shapes, config.model.path)
+        files += map(source.file, names)
+    key = fingerprint([form, seed, [file.digest for file in files]])
+    return ModelSpec(
+        key=key,
+        entry=cache / "models" / key,
+        format=form,
+        source=origin,
+        assets=assets.folder,
+        files=files,
+        seed=seed,
+        commit=source.repository.commit if source.repository else None,
+        architecture=architecture,
+    )
+
+
+def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
+    if config.model.tokenizer:
+        place = _place("model.tokenizer", config.model.tokenizer, None, config.cache)
+    elif model.commit:
+        place = _place("model.path", config.model.path, model.commit, config.cache)
+    else:
+        place = _Place(model.assets, config.cache)
+    if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(place.names()):
+        raise UserError(
+            f"{config.model.tokenizer or config.model.path} has no tokenizer files."
+            " Set model.tokenizer to a folder or hub id that has them."
+        )
+    template = None
+    if path := config.data.chat_template:
+        try:
+            template = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"data.chat_template: cannot read {path}: {error}") from None
+    # transformers reads config.json too, to choose the tokenizer's class.
+    files = place.small_files((*folders.TOKENIZER_FILES, "config.json"))
+    return TokenizerSpec(folder=place.folder, files=files, chat_template=template)
+
+
+def has_chat_template(tokenizer: TokenizerSpec) -> bool:
+    return tokenizer.chat_template is not None or any(
+        file.path.name.startswith("chat_template")
+        or (file.path.name == "tokenizer_config.json" and b"{%" in file.path.read_bytes())
+        for file in tokenizer.files
+    )

@@ -1,0 +1,1 @@
+"""Files on a shared disk: atomic writes, locks, the cache and the run folder."""

@@ -1,0 +1,34 @@
+"""Where everything lies in `results/<name>/`."""
+
+from pathlib import Path
+
+
+class RunFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.config = root / "config.yaml"
+        self.provenance = root / "provenance.json"
+        self.train = root / "train"
+        self.state = self.train / "run.json"
+        self.metrics = self.train / "metrics.jsonl"
+        self.checkpoints = self.train / "checkpoints"
+        self.export = root / "export"
+        self.eval = root / "eval"
+        self.eval_metrics = self.eval / "metrics.json"
+        self.sweep = root / "sweep"
+        self.study = self.sweep / "study.json"
+        self.trials = self.sweep / "trials"
+        self.trials_csv = self.sweep / "trials.csv"
+        self.best = self.sweep / "best.yaml"
+        self.logs = root / "logs"
+        self.earlier = root / "earlier"
+        # Nothing in here is a result: locks, Snakemake's markers and what jobs were given.
+        self.work = root / ".nodewise"
+        self.markers = self.work / "done"
+        self.submissions = self.work / "submissions"
+
+    def evaluation(self, model: str) -> Path:
+        return self.eval / f"{model}.json"
+
+    def lock(self, name: str) -> Path:
+        return self.work / "locks" / name

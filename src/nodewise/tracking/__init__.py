@@ -1,0 +1,1 @@
+"""Copies the files that jobs write to MLflow."""

@@ -1,0 +1,62 @@
+"""What has reached a store already. With it, a command that has nothing to send imports no MLflow."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from nodewise.config.schema import Config
+from nodewise.storage.cache import fingerprint
+from nodewise.storage.files import last_lines, read_json, write_json
+from nodewise.storage.run_folder import RunFolder
+from nodewise.tracking.records import Record, records_of
+
+NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+
+
+@dataclass(frozen=True)
+class Store:
+    uri: str
+    experiment: str = ""
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(store_uri(config.results_dir, config.tracking.uri), config.tracking.experiment)
+
+    @property
+    def database(self) -> Path | None:
+        is_file = self.uri.startswith("sqlite:///")
+        return Path(self.uri.removeprefix("sqlite:///")).absolute() if is_file else None
+
+
+def store_uri(results_dir: Path, given: str | None) -> str:
+    return given or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{results_dir}/mlflow.db"
+
+
+class Sent(BaseModel):
+    run_id: str
+    step: int = 0
+    stamp: str = ""
+
+
+class Ledger:
+    def __init__(self, folder: RunFolder, store: Store) -> None:
+        self._folder = folder
+        self._path = folder.work / "tracking" / fingerprint([store.uri, store.experiment])
+        was_deleted = store.database is not None and not store.database.exists()
+        stored = {} if was_deleted else read_json(self._path, {})
+        self.sent = {name: Sent.model_validate(entry) for name, entry in stored.items()}
+
+    def save(self) -> None:
+        write_json(self._path, {name: entry.model_dump() for name, entry in self.sent.items()})
+
+    def unsent(self) -> list[Record]:
+        return [record for record in records_of(self._folder) if not self._has_all_of(record)]
+
+    def _has_all_of(self, record: Record) -> bool:
+        sent = self.sent.get(record.id)
+        if sent is None or sent.stamp != record.stamp:
+            return False
+        return not record.steps or all(s["step"] <= sent.step for s in last_lines(record.steps)[-1:])

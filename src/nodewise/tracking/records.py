@@ -1,0 +1,124 @@
+"""A run folder's files, as the MLflow runs that they should become. Needs no MLflow."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nodewise.config import yaml_text
+from nodewise.storage.cache import fingerprint
+from nodewise.storage.files import read_json
+from nodewise.storage.run_folder import RunFolder
+from nodewise.tuning.records import read_study, read_trials
+
+_SECRET_NAME = re.compile(r"token\b|token_|secret|passw|credential|api_?key|_key\b", re.IGNORECASE)
+_STATUS = {"COMPLETE": "FINISHED", "FAIL": "FAILED"}
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    name: str
+    status: str
+    config: Path
+    parent: str | None = None
+    point: Mapping[str, Any] = field(default_factory=dict)
+    steps: Path | None = None
+    results: Mapping[str, float | None] = field(default_factory=dict)
+    # The step that `results` belong to.
+    last_step: int = 0
+    tags: Mapping[str, str] = field(default_factory=dict)
+    artifacts: tuple[Path, ...] = ()
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever anything but the step metrics does."""
+        times = [path.stat().st_mtime_ns for path in self.artifacts if path.exists()]
+        return fingerprint([self.status, dict(self.results), dict(self.tags), times])
+
+    def parameters(self) -> dict[str, str]:
+        values = dict(_flatten(yaml_text.read(self.config)[0])) | dict(self.point)
+        return {key: _shown(key, value) for key, value in values.items()}
+
+
+def records_of(folder: RunFolder) -> Iterator[Record]:
+    """Parents come before their children. Runs that were set aside may have steps left to send."""
+    for each in [*map(RunFolder, sorted(folder.earlier.glob("*"))), folder]:
+        yield from _run(each, folder.root.name, is_current=each is folder)
+        yield from _sweep(each, folder.root.name)
+
+
+def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[Record]:
+    state = read_json(folder.state)
+    if not state or not folder.config.exists():
+        return
+    provenance = read_json(folder.provenance, {})
+    facts = {key: provenance[key] for key in ("code", "packages") if key in provenance}
+    if provenance:
+        facts["model"] = {key: provenance["model"][key] for key in ("path", "revision")}
+        facts["data"] = {side: list(d["files"].values()) for side, d in provenance["data"].items()}
+        facts["segment"] = provenance["segments"][-1]
+    abandoned = state["status"] == "running" and not is_current
+    yield Record(
+        id=state["id"],
+        name=name,
+        status="KILLED" if abandoned else state["status"].upper(),
+        config=folder.config,
+        steps=folder.metrics,
+        results={
+            f"eval/{model}/{metric}": value
+            for model in ("base", "trained")
+            for metric, value in read_json(folder.evaluation(model), {}).items()
+        },
+        last_step=state["steps"],
+        tags={f"provenance.{key}": _shown(key, value) for key, value in _flatten(facts)},
+        artifacts=(folder.provenance, folder.eval_metrics, folder.eval / "trained.samples.jsonl"),
+    )
+
+
+def _sweep(folder: RunFolder, name: str) -> Iterator[Record]:
+    study = read_study(folder)
+    if study is None:
+        return
+    config, trials = folder.sweep / "config.yaml", read_trials(folder)
+    best = trials[study.best] if study.best is not None else None
+    yield Record(
+        id=study.id,
+        name=f"{name} sweep",
+        status=study.status.upper(),
+        config=config,
+        results={f"best/{study.objective}": best.value} if best else {},
+        last_step=len(trials),
+        tags={f"best.{key}": _shown(key, value) for key, value in (best.point if best else {}).items()},
+        artifacts=(folder.trials_csv, folder.best),
+    )
+    for trial in trials:
+        yield Record(
+            id=f"{study.id}-{trial.number}",
+            name=f"trial {trial.number}",
+            status=_STATUS.get(trial.state, trial.state),
+            config=config,
+            parent=study.id,
+            point=trial.point,
+            steps=RunFolder(trial.place(folder)).metrics,
+            results={f"sweep/{study.objective}": trial.value, "sweep/memory_gb": trial.memory_gb},
+            tags={"reason": trial.reason} if trial.reason else {},
+        )
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _shown(key: str, value: Any) -> str:
+    """A store is often shared, so passwords stay out of it."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if key.startswith("cluster.") and _SECRET_NAME.search(f"{key} {text}"):
+        return "(hidden)"
+    return re.sub(r"://[^/@\s]+@", "://(hidden)@", text)

@@ -1,0 +1,61 @@
+"""Times phases on the device's own timeline, so that measuring them stalls nothing."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# Of Megatron's many timers, the ones that we keep, and the phase that each counts towards.
+_MEGATRON_PHASES = {"forward-compute": "compute", "backward-compute": "compute"}
+
+
+class Clock:
+    """Also stands in for Megatron's `Timers`, which wait for the device at every reading."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: dict[str, list[Any]] = defaultdict(list)
+
+    def mark(self, phase: str) -> None:
+        """Start the phase, or end it."""
+        if self._on_gpu:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            self._marks[phase].append(event)
+        else:
+            self._marks[phase].append(time.perf_counter())
+
+    @contextlib.contextmanager
+    def phase(self, phase: str) -> Iterator[None]:
+        self.mark(phase)
+        yield
+        self.mark(phase)
+
+    def read(self) -> dict[str, float]:
+        """Wait for the device, and return each phase's seconds since the last reading."""
+        torch.cuda.synchronize()
+        marks, self._marks = self._marks, defaultdict(list)
+        return {
+            phase: sum(
+                start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+                for start, end in zip(times[::2], times[1::2], strict=True)
+            )
+            for phase, times in marks.items()
+        }
+
+    def __call__(self, name: str, log_level: int | None = None) -> "_Timer":
+        return _Timer(self, _MEGATRON_PHASES.get(name))
+
+
+class _Timer:
+    def __init__(self, clock: Clock, phase: str | None) -> None:
+        self._clock, self._phase = clock, phase
+
+    def start(self, barrier: bool = False) -> None:
+        if self._phase:
+            self._clock.mark(self._phase)
+
+    stop = start

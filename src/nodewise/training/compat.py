@@ -1,0 +1,105 @@
+"""Every workaround for Megatron-Core, each with its reason.
+
+`tests/training/test_compat.py` fails when one of them is no longer needed.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import layers
+from megatron.core.tensor_parallel import random as megatron_random
+
+
+def _current_device() -> None:
+    """Buffers and parameters are made on `torch.cuda.current_device()`."""
+    torch.cuda.current_device = lambda: torch.device("cpu")  # type: ignore[assignment, return-value]
+
+
+def _streams() -> None:
+    """Gradient buckets and checkpoints wait on CUDA streams."""
+    for name in ("synchronize", "current_stream", "stream"):
+        setattr(torch.cuda, name, getattr(torch.cpu, name))
+
+
+def _moves() -> None:
+    """The tied embedding is moved with `.cuda()`."""
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self  # type: ignore[method-assign]
+
+
+def _literals() -> None:
+    """The schedules make their counters with `device="cuda"`."""
+
+    def on_cpu(make: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(make)
+        def made_on_cpu(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("device") == "cuda":
+                kwargs["device"] = "cpu"
+            return make(*args, **kwargs)
+
+        return made_on_cpu
+
+    for name in ("zeros", "tensor"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+
+
+def _type_names() -> None:
+    """The optimizers tell dtypes apart by names such as `torch.cuda.FloatTensor`."""
+    real = torch.Tensor.type
+
+    def named_as_cuda(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = real(self, *args, **kwargs)
+        asker = sys._getframe(1).f_globals["__name__"]
+        if isinstance(found, str) and asker.startswith("megatron.core.optimizer"):
+            return found.replace("torch.", "torch.cuda.")
+        return found
+
+    torch.Tensor.type = named_as_cuda  # type: ignore[method-assign]
+
+
+def _random_state() -> None:
+    """Sequence parallel forks the CUDA generator around dropout, even at a rate of zero."""
+    torch.cuda.manual_seed = lambda seed: None
+    megatron_random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    megatron_random._set_cuda_rng_state = lambda *args, **kwargs: None
+
+
+CPU_PATCHES = [_current_device, _streams, _moves, _literals, _type_names, _random_state]
+
+
+@functools.cache
+def run_on_cpu() -> None:
+    """Megatron assumes CUDA. After this call, the process can use no CUDA device."""
+    for patch in CPU_PATCHES:
+        patch()
+
+
+def add_weight_gradient(inputs: torch.Tensor, d_out: torch.Tensor, total: torch.Tensor) -> None:
+    """Add a linear layer's weight gradient to its fp32 sum, inside the matrix product."""
+    if inputs.dtype == total.dtype:
+        total.addmm_(d_out.t(), inputs)
+    elif total.is_cuda:
+        torch.addmm(total, d_out.t(), inputs, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(d_out.t().float(), inputs.float())
+
+
+def fuse_gradient_accumulation() -> None:
+    """Megatron takes that product from an apex extension, which users would have to compile."""
+    layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(
+        wgrad_gemm_accum_fp32=add_weight_gradient
+    )
+    layers._grad_accum_fusion_available = True
+
+
+def current_weight(module: torch.nn.Module) -> Any:
+    """A module's weight, for use without calling the module.
+
+    When gathering overlaps with compute, it is a module's call that waits for its new weights.
+    """
+    for hook in module._forward_pre_hooks.values():
+        hook(module, ())
+    return module.weight

@@ -1,0 +1,96 @@
+"""A rank's device, its memory cap and its process groups."""
+
+import contextlib
+import datetime
+import os
+import resource
+import socket
+from collections.abc import Iterator
+
+import psutil
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from nodewise.errors import NodewiseError, UserError
+from nodewise.models.layout import Layout
+from nodewise.training import compat
+
+_TIMEOUT = datetime.timedelta(minutes=30)
+
+
+def claim_device(accelerator: str, memory_limit_gb: float | None = None) -> torch.device:
+    if accelerator == "cpu":
+        compat.run_on_cpu()
+        if memory_limit_gb:
+            limit = psutil.Process().memory_info().data + int(memory_limit_gb * 2**30)
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        return torch.device("cpu")
+    needed, seen = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if seen < needed:
+        raise UserError(
+            f"{socket.gethostname()} is to run {needed} rank(s), but torch {torch.__version__} sees"
+            f" {seen} CUDA device(s) there. Lower cluster.devices_per_node, name a GPU"
+            " cluster.partition, or set cluster.accelerator: cpu."
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    if memory_limit_gb:
+        share = memory_limit_gb * 2**30 / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share))
+    return device
+
+
+def cpu_memory_left() -> int | None:
+    """What remains under the cap, if there is one."""
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return None if limit == resource.RLIM_INFINITY else limit - psutil.Process().memory_info().data
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def join(device: torch.device, store: dist.Store, rank: int, world: int) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=_TIMEOUT)
+
+
+def join_from_environment(device: torch.device) -> None:
+    store, rank, world = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    join(device, store, rank, world)
+
+
+def leave() -> None:
+    """Not for a rank that has failed: that one must exit at once, and not wait for its peers."""
+    dist.barrier()
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def alone(device: torch.device) -> Iterator[None]:
+    """A world of this process only."""
+    join(device, dist.HashStore(), rank=0, world=1)
+    yield
+    leave()
+
+
+def arrange(layout: Layout) -> None:
+    """Form Megatron's process groups."""
+    if dist.get_world_size() != layout.world:
+        raise NodewiseError(
+            f"{dist.get_world_size()} rank(s) joined, but {layout} needs {layout.world}."
+        )
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=layout.interleave if layout.interleave > 1 else None,
+        distributed_timeout_minutes=int(_TIMEOUT.total_seconds() // 60),
+        create_gloo_process_groups=False,
+    )
+    model_parallel_cuda_manual_seed(0)

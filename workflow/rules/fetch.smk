@@ -1,0 +1,13 @@
+rule fetch:
+    """Download hub files on the submitting host, which is the one with a network."""
+    output:
+        controller.marker("fetch"),
+    log:
+        controller.log("fetch"),
+    localrule: True
+    conda:
+        "../../envs/environment.yaml"
+    params:
+        command=controller.command("fetch"),
+    shell:
+        "{params.command} >{log:q} 2>&1"
