@@ -7,11 +7,11 @@ data:
   valid: demo:valid
   max_length: 64
 train:
-  steps: 40
+  steps: 20
   global_batch_size: 8
   micro_batch_size: 8
   lr: 2.0e-4
-  warmup_steps: 4
+  warmup_steps: 2
 eval:
   max_samples: 100
   max_new_tokens: 16

@@ -11,7 +11,7 @@ def quieten() -> None:
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", message=r".*(Transformer ?Engine|[Aa]pex|absl|barrier\(\))")
-    warnings.filterwarnings("ignore", message=r"torch\.distributed is disabled")
+    warnings.filterwarnings("ignore", message=r"torch\.distributed is disabled|The argument order")
     for name in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     logging.getLogger("megatron").setLevel(logging.ERROR)

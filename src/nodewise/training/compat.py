@@ -6,10 +6,11 @@
 import functools
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.optimizer import optimizer
+from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel import random as megatron_random
 
@@ -30,20 +31,24 @@ def _moves() -> None:
     torch.Tensor.cuda = lambda self, *args, **kwargs: self  # type: ignore[method-assign]
 
 
+class _TorchOnCpu:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.zeros(*args, **kwargs | {"device": "cpu"})
+
+    def tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.tensor(*args, **kwargs | {"device": "cpu"})
+
+
 def _literals() -> None:
-    """The schedules make their counters with `device="cuda"`."""
+    """The schedules and the optimizer make their counters with `device="cuda"`.
 
-    def on_cpu(make: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(make)
-        def made_on_cpu(*args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("device") == "cuda":
-                kwargs["device"] = "cpu"
-            return make(*args, **kwargs)
-
-        return made_on_cpu
-
-    for name in ("zeros", "tensor"):
-        setattr(torch, name, on_cpu(getattr(torch, name)))
+    Only they get other constructors. Wrapping torch's own hides them from
+    `torch.device("meta")`, and transformers then leaves its rotary frequencies uninitialised.
+    """
+    schedules.torch = optimizer.torch = _TorchOnCpu()
 
 
 def _type_names() -> None:
@@ -63,6 +68,7 @@ def _type_names() -> None:
 def _random_state() -> None:
     """Sequence parallel forks the CUDA generator around dropout, even at a rate of zero."""
     torch.cuda.manual_seed = lambda seed: None
+    torch.cuda.get_rng_state = lambda device="cuda": torch.get_rng_state()
     megatron_random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     megatron_random._set_cuda_rng_state = lambda *args, **kwargs: None
 
@@ -93,6 +99,14 @@ def fuse_gradient_accumulation() -> None:
         wgrad_gemm_accum_fp32=add_weight_gradient
     )
     layers._grad_accum_fusion_available = True
+
+
+def skip_data_parallel_traffic(chunks: list[Any], optimizers: list[Any]) -> None:
+    """With one replica Megatron still reduces and gathers, and gloo then copies every weight."""
+    for chunk in chunks:
+        chunk.finish_grad_sync = lambda **_: None
+    for part in optimizers:
+        part.start_param_sync_for_bucket_group_subset = lambda: None
 
 
 def current_weight(module: torch.nn.Module) -> Any:

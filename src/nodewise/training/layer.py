@@ -3,7 +3,6 @@
 It keeps the modules and names of Megatron's stock layer, so checkpoints are interchangeable.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -46,8 +45,12 @@ class Layer(TransformerLayer):
             with torch.no_grad():
                 return self._run(hidden_states, attention_mask), None
         if self.recompute == "full" and torch.is_grad_enabled():
-            again = {"use_reentrant": False, "preserve_rng_state": False}
-            return checkpoint(self._run, hidden_states, attention_mask, **again), None
+            # The other kind of checkpoint hands Megatron copies of its weights, without their
+            # gradient flags. This kind skips the backward pass unless its input wants a gradient.
+            x = hidden_states.requires_grad_()
+            return checkpoint(
+                self._run, x, attention_mask, use_reentrant=True, preserve_rng_state=False
+            ), None
         return self._run(hidden_states, attention_mask), None
 
     def _run(self, x: Tensor, pack: Pack) -> Tensor:
@@ -76,16 +79,18 @@ class Layer(TransformerLayer):
         return x + self._linear(mlp.linear_fc2, gated(), gated)
 
     def _linear(self, linear: torch.nn.Module, x: Tensor, remake: Callable[[], Tensor]) -> Tensor:
-        """Under selective recompute, the backward pass remakes the input and does not keep it."""
-        hooks: Any = contextlib.nullcontext()
-        if self.recompute == "selective":
-            address = x.data_ptr()
-            hooks = torch.autograd.graph.saved_tensors_hooks(
-                lambda saved: None if saved.data_ptr() == address else saved,
-                lambda kept: remake() if kept is None else kept,
-            )
-        with hooks:
-            out: Tensor = linear(x)[0]
+        """Under selective recompute, the input is freed now and remade for the backward pass."""
+        out: Tensor = linear(x)[0]
+        if self.recompute == "selective" and out.requires_grad:
+            pending, size = [(x.data, remake)], x.untyped_storage().nbytes()
+            x.untyped_storage().resize_(0)
+
+            def restore(_: Tensor) -> None:
+                freed, make = pending.pop()
+                freed.untyped_storage().resize_(size)
+                freed.copy_(make())
+
+            out.register_hook(restore)
         return out
 
 

@@ -40,6 +40,7 @@ class Model:
         self.token_multiple = (layout.tensor if layout.sequence_parallel else 1) * (
             8 if device.type == "cuda" else 1
         )
+        self.frozen_layers = 0
         self.config = transformer_config(architecture, layout, dtype)
         self.chunks = [self._build_chunk(number) for number in range(layout.interleave)]
         self._frequencies = frequencies(architecture).to(device)
@@ -72,10 +73,11 @@ class Model:
 
     def train_only_last(self, layers: int) -> None:
         """Freeze all else. Call this before the optimizer is made."""
+        self.frozen_layers = self.architecture.num_hidden_layers - layers
         for chunk in self.chunks:
             chunk.requires_grad_(False)
             for layer in chunk.decoder.layers:
-                layer.frozen = layer.layer_number <= self.architecture.num_hidden_layers - layers
+                layer.frozen = layer.layer_number <= self.frozen_layers
                 layer.requires_grad_(not layer.frozen)
 
     def sharded_state(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
 from nodewise.config.schema import Train
+from nodewise.training import compat
 from nodewise.training.model import Model
 
 
@@ -52,6 +53,8 @@ class Optimizer:
         self._parts = [o for o in self._megatron.chained_optimizers if not o.is_stub_optimizer]
         for part in self._parts:
             part.optimizer = _fused_adamw(part.optimizer.param_groups, train)
+        if model.layout.data == 1:
+            compat.skip_data_parallel_traffic(self.chunks, self._parts)
         # The scheduler also exempts norms and biases from weight decay.
         self._schedule = OptimizerParamScheduler(
             self._megatron,

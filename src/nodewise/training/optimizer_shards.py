@@ -15,7 +15,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from nodewise.training.optimizer import Optimizer, Owned
 
 
-def optimizer_shards(optimizer: Optimizer, model_state: dict[str, Any]) -> list[ShardedTensor]:
+def optimizer_shards(
+    optimizer: Optimizer, model_state: dict[str, Any], frozen_layers: int
+) -> list[ShardedTensor]:
+    """Frozen layers have no state, so the stack of layers starts after them."""
     described = {
         id(entry.data): entry
         for entry in nested_values(model_state)
@@ -24,18 +27,17 @@ def optimizer_shards(optimizer: Optimizer, model_state: dict[str, Any]) -> list[
     return [
         shard
         for owned in optimizer.owned()
-        for shard in _shards(owned, described[id(owned.parameter)])
+        for shard in _shards(owned, described[id(owned.parameter)], frozen_layers)
     ]
 
 
-def _shards(owned: Owned, entry: Any) -> Iterator[ShardedTensor]:
+def _shards(owned: Owned, entry: Any, frozen_layers: int) -> Iterator[ShardedTensor]:
     # A factory cuts `linear_fc1` into its gate and up rows, which lie apart in the whole tensor.
     blocks = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
     start, stop = owned.start, owned.start + owned.state["exp_avg"].numel()
     for block in blocks:
-        size, layer_axes = math.prod(block.local_shape), block.prepend_axis_num
+        size, skipped = math.prod(block.local_shape), (-frozen_layers,) * block.prepend_axis_num
         for at, corner, shape in boxes(max(start, 0), min(stop, size), block.local_shape):
-            shift = (0,) * layer_axes + corner
             for name, flat in owned.state.items():
                 yield dataclasses.replace(
                     block,
@@ -43,12 +45,17 @@ def _shards(owned: Owned, entry: Any) -> Iterator[ShardedTensor]:
                     data=flat[at - start : at - start + math.prod(shape)].view(shape),
                     dtype=flat.dtype,
                     local_shape=shape,
-                    global_offset=tuple(map(sum, zip(block.global_offset, shift, strict=True))),
+                    global_shape=_moved(block.global_shape, skipped + (0,) * len(shape)),
+                    global_offset=_moved(block.global_offset, skipped + corner),
                     axis_fragmentations=None,
                     # Data parallel ranks hold the same weights, but different state.
                     replica_id=(*block.replica_id[:2], 0),
                 )
         start, stop = start - size, stop - size
+
+
+def _moved(point: tuple[int, ...], by: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(a + b for a, b in zip(point, by, strict=True))
 
 
 def boxes(

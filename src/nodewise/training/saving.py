@@ -22,7 +22,7 @@ from nodewise.training.packing import round_up
 
 
 def load_optimizer(model: Model, optimizer: Optimizer, root: Path, step: int) -> None:
-    shards = optimizer_shards(optimizer, model.sharded_state())
+    shards = optimizer_shards(optimizer, model.sharded_state(), model.frozen_layers)
     folder = str(folders.iteration_folder(root, step))
     dist_checkpointing.load({"optimizer": shards}, folder, validate_access_integrity=False)
     optimizer.resume_after(step)
@@ -48,7 +48,7 @@ class Saver:
             partial.mkdir(parents=True)
         with self._optimizer.settled():
             state = self._model.sharded_state()
-            state["optimizer"] = optimizer_shards(self._optimizer, state)
+            state["optimizer"] = optimizer_shards(self._optimizer, state, self._model.frozen_layers)
             state |= {"iteration": step, "checkpoint_version": 3.0}
             # torch checks that the pieces cover each tensor once; Megatron's check wants a grid.
             dist_checkpointing.save(

@@ -1,0 +1,45 @@
+import functools
+import os
+
+import pytest
+
+from nodewise.ranks.noise import quieten
+from nodewise.tracking.ledger import NO_TELEMETRY
+
+quieten()
+os.environ.update(NO_TELEMETRY, HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+for variable in ("MLFLOW_TRACKING_URI", "SLURM_JOB_ID"):
+    os.environ.pop(variable, None)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A function from a family's name to the folder of a tiny model of it."""
+    from tests.support import tiny
+
+    return functools.cache(lambda family: tiny.model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def common(tmp_path_factory, tiny_model):
+    from tests.support import tiny
+
+    folder = tmp_path_factory.mktemp("common")
+    return {
+        "cache_dir": folder / "cache",
+        "model.path": tiny_model("llama"),
+        "data.train": tiny.write_rows(folder / "train.jsonl", tiny.chats(20)),
+        "data.valid": tiny.write_rows(folder / "valid.jsonl", tiny.chats(7, seed=1)),
+        "train.steps": 10,
+        "train.lr": 2e-3,
+        "train.warmup_steps": 2,
+        "train.weight_decay": 0.3,
+        "cluster.accelerator": "cpu",
+        "eval.max_new_tokens": 6,
+    }
+
+
+@pytest.fixture
+def values(common, tmp_path):
+    """Config keys for a tiny run, whose results go to a folder of this test's own."""
+    return common | {"results_dir": tmp_path / "results"}

@@ -1,0 +1,98 @@
+"""Whole runs without Snakemake or the launcher, whose start-up would take most of the time."""
+
+import functools
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from nodewise.checkpoints import folders
+from nodewise.checkpoints.convert import _unfuse, to_megatron
+from nodewise.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
+from nodewise.config import loader, yaml_text
+from nodewise.data.preprocess import preprocess
+from nodewise.models.tensors import fused_tensors
+from nodewise.pipeline.claim import claim
+from nodewise.pipeline.plan import make_plan
+from nodewise.ranks.train import run_in_group
+from nodewise.storage.cache import build_once
+from nodewise.storage.files import read_lines
+from nodewise.storage.run_folder import RunFolder
+from tests.support.ranks import on_ranks
+
+
+def write_config(path, values):
+    plain = {key: str(v) if hasattr(v, "parent") else v for key, v in values.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml_text.dump(loader.nested(plain)))
+    return path
+
+
+def config_of(values):
+    return loader.load([write_config(values["results_dir"] / "given.yaml", values)])
+
+
+def layout(tensor=1, pipeline=1, data=1, **others):
+    """Config keys for a layout. `parallel__overlap=False` stands for `parallel.overlap`."""
+    return {
+        "parallel.tensor": tensor,
+        "parallel.pipeline": pipeline,
+        "cluster.devices_per_node": tensor * pipeline * data,
+        **{key.replace("__", "."): value for key, value in others.items()},
+    }
+
+
+def prepare(values):
+    """The run that the values describe, with its data and model in the cache."""
+    run = make_plan(config_of(values), {"train"}, on_slurm=False).run
+    for data in (run.train_data, run.valid_data):
+        build_once(data.entry, functools.partial(preprocess, data))
+    build_once(run.model.entry, functools.partial(_convert, run.model))
+    return run
+
+
+def _convert(spec, folder):
+    model = spec.architecture
+    random = spec.seed is not None
+    source = RandomWeights(model, spec.seed) if random else HuggingFaceWeights(spec.source, model)
+    to_megatron(source, model, folder)
+    folders.copy_files(folders.CONFIG_FILES, spec.assets, folder / folders.ASSETS)
+
+
+def train(values, stop_after=None, evaluate=False):
+    """Run or resume it, and return its folder."""
+    run = prepare(values)
+    task = claim(run).task
+    skipped = {"evaluate": []} if stop_after or not evaluate else {}
+    task = task.model_copy(update={"stop_after": stop_after, **skipped})
+    cluster = run.config.cluster
+    on_ranks(sum(cluster.ranks_per_node), run_in_group, task, accelerator=cluster.accelerator)
+    return RunFolder(run.folder)
+
+
+def column(folder, name):
+    return [line[name] for line in read_lines(folder.metrics)]
+
+
+def first_gradients(values):
+    """The first step's gradients by their Hugging Face names, read from Adam's saved moment."""
+    values = values | {"train.clip_grad": 0, "train.adam_beta1": 0}
+    model, folder = prepare(values).model.architecture, train(values, stop_after=1)
+    stored, gradients = read_checkpoint(folders.iteration_folder(folder.checkpoints, 1)), {}
+    for tensor in fused_tensors(model):
+        whole = stored[f"optimizer.state.exp_avg.{tensor.key}"]
+        own = whole if tensor.layer is None else whole[tensor.layer]
+        assert not own[tensor.shape[0] :].any(), "the vocabulary's padding took a gradient"
+        gradients |= _unfuse(tensor, own[: tensor.shape[0]])
+    return gradients
+
+
+def read_checkpoint(folder):
+    """Every tensor, by torch's own loader."""
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {
+        key: torch.zeros(entry.size, dtype=entry.properties.dtype)
+        for key, entry in entries.items()
+        if hasattr(entry, "size")
+    }
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    return tensors

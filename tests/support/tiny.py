@@ -1,0 +1,78 @@
+"""Tiny models and data, made with transformers alone."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+SPECIALS = ["<s>", "</s>", "<|turn|>", "<|end|>"]
+# Odd, and above the tokenizer's 260 ids.
+VOCABULARY = 263
+
+_LLAMA3 = {
+    **{"rope_type": "llama3", "rope_theta": 500.0, "factor": 32.0, "low_freq_factor": 2.0},
+    **{"high_freq_factor": 6.0, "original_max_position_embeddings": 64},
+}
+FAMILIES = {
+    "llama": {"rope_parameters": _LLAMA3, "tie_word_embeddings": True},
+    "qwen2": {"tie_word_embeddings": True},
+    # A head_dim that is not hidden_size / num_attention_heads.
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": False},
+    "mistral": {"tie_word_embeddings": False},
+}
+
+
+def tokenizer(template=TEMPLATE, specials=SPECIALS, filler=0, **named):
+    """One token a byte. It adds a BOS to plain text, and pads with its EOS."""
+    alphabet = [f"unused{n}" for n in range(filler)] + sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({token: n for n, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(specials)
+    bos = (specials[0], backend.token_to_id(specials[0]))
+    backend.post_processor = processors.TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
+    tokens = {"bos_token": specials[0], "eos_token": specials[1], "pad_token": specials[1]} | named
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokens)
+
+
+def model(folder, family="llama", dtype=torch.float32, **changes):
+    sizes = {
+        **{"num_hidden_layers": 4, "hidden_size": 32, "intermediate_size": 48},
+        **{"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCABULARY},
+        **{"max_position_embeddings": 2048, "bos_token_id": 256, "eos_token_id": 257},
+    }
+    config = AutoConfig.for_model(family, **(sizes | FAMILIES[family] | changes))
+    torch.manual_seed(0)
+    made = AutoModelForCausalLM.from_config(config)
+    # Norms of all ones and biases of all zeros would hide a mix-up among them.
+    with torch.no_grad():
+        for name, weight in made.named_parameters():
+            spread = 0.2 if weight.ndim == 1 else config.hidden_size**-0.5
+            weight.normal_(1.0 if "norm" in name else 0.0, spread)
+    made.to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def chats(count, seed=0):
+    """Of very uneven lengths, and some with two answers."""
+    draw = random.Random(seed)
+
+    def turn(role, longest):
+        return {"role": role, "content": "".join(draw.choices("abc de", k=draw.randint(1, longest)))}
+
+    def exchange():
+        return [turn("user", draw.choice([4, 40])), turn("assistant", draw.choice([2, 8, 50]))]
+
+    return [{"messages": exchange() + (exchange() if n % 5 == 0 else [])} for n in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
