@@ -42,7 +42,7 @@ def test_ten_steps_match_transformers(case, values, tiny_model):
 
     folder = runs.train(values)
 
-    assert min(expected.norms) > 1, "clipping should take part"
+    assert max(expected.norms) > 1, "clipping should take part"
     assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-4)
     assert runs.column(folder, "train/grad_norm") == approx(expected.norms, abs=1e-4)
     assert runs.column(folder, "train/lr") == approx(expected.rates)

@@ -36,6 +36,9 @@ def node_script(cluster: Cluster, folder: Path, code: Path, cache: Path, log_pre
         f"command -v {python} >/dev/null || nodewise_fail"
         f" {quote(f'there is no {cluster.python}. Set cluster.python.')}",
         f"[ -n \"$TRITON_CACHE_DIR\" ] || export TRITON_CACHE_DIR={quote(str(cache / 'triton'))}",
+        "# Packs vary in size, which fragments memory that is allocated in fixed segments.",
+        '[ -n "$PYTORCH_ALLOC_CONF$PYTORCH_CUDA_ALLOC_CONF" ] ||'
+        " export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
         *(f"export {name}={quote(value)}" for name, value in (variables | cluster.env).items()),
         f'export PYTHONPATH={quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
         f'exec {python} -P -m nodewise.launch.node {quote(str(folder))} "$nodewise_node"',

@@ -1,0 +1,149 @@
+"""The peers: transformers under a plain training loop, and TRL's SFTTrainer."""
+
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+from benchmarks.workloads import MICRO_BATCHES, WARM_UP_STEPS, Measurement, Workload
+
+
+def _model(work: Workload, dtype: torch.dtype, liger: bool, attention: str = "sdpa") -> Any:
+    config = AutoConfig.from_pretrained(work.model, use_cache=False)
+    if liger:
+        import liger_kernel.transformers as patches
+
+        getattr(patches, f"apply_liger_kernel_to_{config.model_type}")()
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    return model.train()
+
+
+def _median_rate(work: Workload, ends: list[float]) -> float:
+    """Tokens are counted as nodewise counts them: a row's last token is only a target."""
+    tokens = [sum(len(ids) - 1 for ids, _ in step) for step in work.steps]
+    rates = [n / (b - a) for n, (a, b) in zip(tokens[1:], itertools.pairwise(ends), strict=True)]
+    return statistics.median(rates[WARM_UP_STEPS - 1 :])
+
+
+def transformers_loop(
+    work: Workload, compiled: str = "", liger: bool = False, checkpoint_every: int = 0
+) -> Measurement:
+    """bf16 weights beside fp32 masters and gradients, which is faster than autocast.
+
+    `compiled` is "blocks", or "blocks and loss".
+    """
+    model = _model(work, torch.bfloat16, liger)
+    if checkpoint_every:
+        model.gradient_checkpointing_enable()
+    for number, block in enumerate(model.model.layers):
+        block.gradient_checkpointing = bool(checkpoint_every) and number % checkpoint_every == 0
+        if compiled:
+            block.forward = torch.compile(block.forward)
+    weights = list(model.parameters())
+    masters = [weight.detach().float() for weight in weights]
+    for weight, master in zip(weights, masters, strict=True):
+        master.grad = torch.zeros_like(master)
+        weight.register_post_accumulate_grad_hook(_adding_to(master.grad))
+    adamw = torch.optim.AdamW(masters, lr=1e-5, fused=True)
+
+    @torch.compile
+    def head_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), targets.flatten())
+
+    def loss(inputs: torch.Tensor, targets: torch.Tensor) -> Any:
+        if "loss" in compiled:
+            return head_loss(model.model(inputs).last_hidden_state, targets)
+        return model(inputs, labels=targets, shift_labels=targets).loss
+
+    ends, rows = [], torch.tensor([ids for ids, _ in work.steps[0]], device="cuda")
+    for _ in work.steps:
+        for ids in rows.chunk(MICRO_BATCHES):
+            (loss(ids[:, :-1].contiguous(), ids[:, 1:].contiguous()) / MICRO_BATCHES).backward()
+        torch.nn.utils.clip_grad_norm_(masters, 1.0)
+        adamw.step()
+        adamw.zero_grad(set_to_none=False)
+        with torch.no_grad():
+            torch._foreach_copy_(weights, masters)
+        torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+    return Measurement(_median_rate(work, ends), torch.cuda.max_memory_allocated() / 2**30)
+
+
+def _adding_to(total: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    def add(weight: Any) -> None:
+        total.add_(weight.grad)
+        weight.grad = None
+
+    return add
+
+
+def _packed_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
+    """torch's own FlashAttention 2, in place of the flash-attn package that padding-free wants."""
+    q, k, v = (x[0].transpose(0, 1).to(torch.bfloat16) for x in (q, k, v))
+    edges, longest = options["cu_seq_lens_q"], options["max_length_q"]
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(q, k, v, edges, edges, longest, longest, 0.0, True, False)[0][None], None
+
+
+def trl(
+    work: Workload, padding_free: bool = False, compiled: bool = False, liger: bool = False
+) -> Measurement:
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    ends = []
+
+    class Stopwatch(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    AttentionInterface.register("packed", _packed_attention)
+    model = _model(work, torch.float32, False, "packed" if padding_free else "sdpa")
+    for block in model.model.layers if compiled else ():
+        block.compile(dynamic=True)
+    # Sorted within each step, which pads least and leaves the step's rows the same.
+    rows = [row for step in work.steps for row in sorted(step, key=lambda row: len(row[0]))]
+    if padding_free:
+        rows = [row for step in work.steps for row in step]
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    settings = SFTConfig(
+        output_dir=tempfile.mkdtemp(),
+        per_device_train_batch_size=work.micro_batch_size,
+        gradient_accumulation_steps=MICRO_BATCHES,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        bf16=True,
+        optim="adamw_torch_fused",
+        gradient_checkpointing=False,
+        use_liger_kernel=liger,
+        padding_free=padding_free,
+        max_length=None,
+        pad_to_multiple_of=8,
+        dataloader_num_workers=2,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        logging_strategy="no",
+        logging_nan_inf_filter=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    unused = Tokenizer(models.WordLevel({"end": 0}, "end"))
+    trainer = SFTTrainer(
+        model,
+        settings,
+        train_dataset=Dataset.from_list([{"input_ids": i, "labels": t} for i, t in rows]),
+        processing_class=PreTrainedTokenizerFast(tokenizer_object=unused, eos_token="end"),
+        callbacks=[Stopwatch()],
+    )
+    trainer.train()
+    return Measurement(_median_rate(work, ends), torch.cuda.max_memory_allocated() / 2**30)

@@ -1,0 +1,109 @@
+"""Training speed on one GPU, beside the peers: python -m benchmarks.training DATA_FOLDER."""
+
+import argparse
+import functools
+import importlib.metadata
+import multiprocessing
+import os
+import subprocess
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks import workloads
+from benchmarks.workloads import Measurement, Workload
+from nodewise.ranks.noise import quieten
+
+Contenders = dict[str, Callable[[Workload], Measurement]]
+
+
+def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workload], Contenders]]:
+    from benchmarks import ours, peers
+
+    def loop(**settings: object) -> Callable[[Workload], Measurement]:
+        return functools.partial(peers.transformers_loop, **settings)
+
+    def trl(**settings: bool) -> Callable[[Workload], Measurement]:
+        return functools.partial(peers.trl, **settings)
+
+    qwen, llama = data / "configs" / "Qwen2-0.5B", data / "configs" / "Llama-3.2-3B"
+    rows = data / "gsm8k" / "train.jsonl"
+    return {
+        "qwen": (
+            lambda: workloads.fixed_length("Qwen2-0.5B, 4 x 4,096", qwen, 4, 4096),
+            {
+                "nodewise": ours.nodewise,
+                "transformers, Liger": loop(liger=True),
+                "transformers, blocks compiled": loop(compiled="blocks"),
+                "transformers, blocks and loss compiled": loop(compiled="blocks and loss"),
+            },
+        ),
+        "llama": (
+            lambda: workloads.fixed_length("Llama-3.2-3B, 1 x 8,192", llama, 1, 8192),
+            {
+                "nodewise": ours.nodewise,
+                "transformers, blocks and loss compiled": loop(compiled="blocks and loss"),
+                "the same, every 7th block checkpointed": loop(
+                    compiled="blocks and loss", checkpoint_every=7
+                ),
+            },
+        ),
+        "gsm8k": (
+            lambda: workloads.gsm8k("Qwen2-0.5B, GSM8K, 256 rows", qwen, rows, tokenizer),
+            {
+                "nodewise": ours.nodewise,
+                "TRL, sorted by length, Liger": trl(liger=True),
+                "TRL, padding-free, Liger": trl(padding_free=True, liger=True),
+                "TRL, padding-free, blocks compiled": trl(padding_free=True, compiled=True),
+            },
+        ),
+    }
+
+
+def _measure(contender: Callable[[Workload], Measurement], work: Workload) -> str:
+    """Each in a process of its own, so that none inherits another's memory or patches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        try:
+            found = process.submit(contender, work).result()
+        except Exception as error:
+            if "out of memory" in str(error):
+                return "out of memory | |"
+            traceback.print_exc(limit=-4)
+            return "failed | |"
+    return f"{found.tokens_per_s:,.0f} | {found.memory_gb:.1f} | {found.note}"
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds configs/<model>/config.json and gsm8k/")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--work", nargs="+", default=["qwen", "llama", "gsm8k"])
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
+    given = parser.parse_args()
+    # The contenders fork from this process, which therefore must not touch CUDA.
+    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    quieten()
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    packages = ("torch", "triton", "megatron-core", "transformers", "trl", "liger-kernel")
+    print(subprocess.check_output(query, text=True).strip())
+    print(", ".join(f"{package} {_version(package)}" for package in packages))
+    print("\n| Work | Trainer | Tokens/s | GiB | |\n|---|---|--:|--:|---|", flush=True)
+    line_up = _line_up(given.data, given.tokenizer)
+    for make, contenders in (line_up[name] for name in given.work):
+        work = make()
+        for name, contender in contenders.items():
+            if any(part in name for part in given.only):
+                print(f"| {work.title} | {name} | {_measure(contender, work)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The training workloads. Every contender gets the same samples, in the same steps."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+MICRO_BATCHES = 8
+WARM_UP_STEPS, TIMED_STEPS = 2, 5
+NO_TARGET = -100
+
+# Token ids, and beside each its label: itself, or NO_TARGET.
+Row = tuple[list[int], list[int]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    # A folder with the model's config.json.
+    model: Path
+    steps: list[list[Row]]
+
+    @property
+    def micro_batch_size(self) -> int:
+        return len(self.steps[0]) // MICRO_BATCHES
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens_per_s: float
+    memory_gb: float
+    note: str = ""
+
+
+def fixed_length(title: str, model: Path, rows: int, length: int) -> Workload:
+    vocabulary = range(json.loads((model / "config.json").read_text())["vocab_size"])
+    draw = random.Random(0)
+    samples = [draw.choices(vocabulary, k=length + 1) for _ in range(rows * MICRO_BATCHES)]
+    step = [(ids, ids) for ids in samples]
+    return Workload(title, model, [step] * (WARM_UP_STEPS + TIMED_STEPS))
+
+
+def gsm8k(title: str, model: Path, data: Path, tokenizer_name: str) -> Workload:
+    """256 rows a step. There are more steps, since their lengths vary."""
+    from transformers import AutoTokenizer
+
+    tokenizer, rows = AutoTokenizer.from_pretrained(tokenizer_name), []
+    for line in data.read_text().splitlines()[: 256 * 14]:
+        row = json.loads(line)
+        question = [{"role": "user", "content": row["question"]}]
+        text = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer.encode(text, add_special_tokens=False)
+        answer = tokenizer.encode(row["answer"] + tokenizer.eos_token, add_special_tokens=False)
+        rows.append((prompt + answer, [NO_TARGET] * len(prompt) + answer))
+    return Workload(title, model, [rows[start : start + 256] for start in range(0, len(rows), 256)])

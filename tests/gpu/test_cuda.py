@@ -1,0 +1,117 @@
+"""The CUDA path on one GPU, which NCCL ranks share."""
+
+import pytest
+import torch
+from pytest import approx
+
+from nodewise.data.samples import Samples
+from nodewise.models.layout import layout_of
+from nodewise.training.batches import make_batch
+from nodewise.training.model import Model
+from nodewise.training.trainer import Trainer
+from tests.kernels.cases import compare_all
+from tests.support import reference, runs, tiny
+from tests.support.ranks import on_ranks
+from tests.support.runs import layout
+
+LAYOUTS = {"TP 2": layout(2), "PP 2": layout(1, 2), "DP 2": layout(1, 1, 2)}
+
+
+@pytest.fixture(scope="module")
+def wider(tmp_path_factory):
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 4099, "head_dim": 64}
+    return {
+        family: tiny.model(tmp_path_factory.mktemp(family), family, torch.bfloat16, **sizes)
+        for family in ("qwen2", "qwen3")
+    }
+
+
+@pytest.fixture
+def on_gpu(values, wider):
+    changes = {"cluster.accelerator": "cuda", "train.lr": 2e-4, "train.micro_batch_size": 2}
+    return values | changes | {"model.path": wider["qwen2"]}
+
+
+def _compare_kernels(dtype, device):
+    compare_all(device, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_fused_kernels_match_plain_torch(dtype):
+    on_ranks(1, _compare_kernels, dtype, accelerator="cuda")
+
+
+def _transformers(config, dtype, rows, device):
+    return reference.train(config, rows, dtype, device)._replace(model=None)
+
+
+def _reference(values, dtype, rows=None):
+    return on_ranks(1, _transformers, runs.config_of(values), dtype, rows, accelerator="cuda")[0]
+
+
+def test_fp32_matches_transformers(on_gpu, wider):
+    on_gpu |= {"train.precision": "fp32", "model.path": wider["qwen3"]}
+    expected, folder = _reference(on_gpu, torch.float32), runs.train(on_gpu)
+    assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-4)
+    assert runs.column(folder, "train/grad_norm") == approx(expected.norms, rel=1e-4)
+
+
+def _relative_error(found, exact):
+    squares = sum((found[name] - exact[name]).square().sum() for name in exact)
+    return (squares / sum(gradient.square().sum() for gradient in exact.values())).sqrt().item()
+
+
+@pytest.mark.parametrize("case", ["one rank", *LAYOUTS])
+def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(case, on_gpu):
+    on_gpu |= LAYOUTS.get(case, {})
+    exact, theirs = _reference(on_gpu, torch.float32), _reference(on_gpu, torch.bfloat16)
+    gradients = runs.first_gradients(on_gpu | {"name": "gradients"})
+    folder = runs.train(on_gpu | {"train.save_every": 4, "eval.every": 5}, evaluate=True)
+
+    losses = torch.tensor([runs.column(folder, "train/loss"), theirs.losses])
+    loss_errors = (losses - torch.tensor(exact.losses)).abs().amax(dim=1).tolist()
+    errors = [_relative_error(g, exact.first_gradients) for g in (gradients, theirs.first_gradients)]
+    print(f"\n{case}: ours and theirs, gradient errors {errors}, loss errors {loss_errors}")
+    assert errors[0] < 1.1 * errors[1]
+    assert loss_errors[0] < 2 * loss_errors[1]
+
+
+def test_long_even_sequences_which_take_cudnn_are_as_near(on_gpu, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(" ".join(chat["messages"][0]["content"] for chat in tiny.chats(2000)))
+    changes = {"train.method": "pretrain", "data.max_length": 1024, "train.global_batch_size": 4}
+    on_gpu |= changes | {"data.train": text, "data.valid": text, "train.steps": 3}
+    windows = Samples(runs.prepare(on_gpu).train_data.entry)
+    rows = [2 * ([*w.inputs.tolist(), int(w.targets[-1])],) for w in map(windows.__getitem__, range(len(windows)))]
+    exact, theirs = (_reference(on_gpu, t, rows).first_gradients for t in (torch.float32, torch.bfloat16))
+    assert _relative_error(runs.first_gradients(on_gpu), exact) < 1.1 * _relative_error(theirs, exact)
+
+
+def test_two_ranks_give_one_ranks_losses_and_resume_each_other(on_gpu):
+    expected = runs.column(runs.train(on_gpu), "train/loss")
+    for stop, (case, keys) in zip((3, 6, None), LAYOUTS.items(), strict=True):
+        alone = runs.column(runs.train(on_gpu | keys | {"name": f"alone{stop}"}), "train/loss")
+        print(f"\n{case}: {max(abs(a - b) for a, b in zip(alone, expected, strict=True)):.1e}")
+        # One bf16 rounding is 2^-8 of a value.
+        assert alone == approx(expected, rel=2**-8)
+        relay = runs.train(on_gpu | keys | {"name": "relay"}, stop_after=stop)
+    assert runs.column(relay, "train/loss") == approx(expected, rel=2**-8)
+
+
+def _step_without_waiting(run, device):
+    arrangement = layout_of(run.config, run.model.architecture)
+    model = Model(run.model.architecture, arrangement, torch.bfloat16, device)
+    model.load(run.model.entry / "release")
+    trainer, samples = Trainer(model, run.config, 10), Samples(run.train_data.entry)
+    for step, mode in enumerate(("default", "error")):
+        chosen = [samples[8 * step + n] for n in range(8)]
+        batch = make_batch(chosen, arrangement, model.data_rank, model.token_multiple)
+        torch.cuda.set_sync_debug_mode(mode)
+        trainer.enqueue([pack.to(device) for pack in batch.packs], batch.targets)
+    torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("keys", [layout(), layout(2, 2, 2, parallel__interleave=2)], ids=str)
+def test_the_host_never_waits_inside_a_step(keys, on_gpu):
+    run = runs.prepare(on_gpu | keys)
+    on_ranks(keys["cluster.devices_per_node"], _step_without_waiting, run, accelerator="cuda")
