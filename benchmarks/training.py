@@ -18,14 +18,19 @@ from nodewise.ranks.noise import quieten
 Contenders = dict[str, Callable[[Workload], Measurement]]
 
 
+def _call(module: str, name: str, work: Workload, **settings: object) -> Measurement:
+    """Only the contender's own process imports its libraries."""
+    return getattr(importlib.import_module(f"benchmarks.{module}"), name)(work, **settings)
+
+
 def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workload], Contenders]]:
-    from benchmarks import ours, peers
+    ours = functools.partial(_call, "ours", "nodewise")
 
     def loop(**settings: object) -> Callable[[Workload], Measurement]:
-        return functools.partial(peers.transformers_loop, **settings)
+        return functools.partial(_call, "peers", "transformers_loop", **settings)
 
     def trl(**settings: bool) -> Callable[[Workload], Measurement]:
-        return functools.partial(peers.trl, **settings)
+        return functools.partial(_call, "peers", "trl", **settings)
 
     qwen, llama = data / "configs" / "Qwen2-0.5B", data / "configs" / "Llama-3.2-3B"
     rows = data / "gsm8k" / "train.jsonl"
@@ -33,7 +38,7 @@ def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workloa
         "qwen": (
             lambda: workloads.fixed_length("Qwen2-0.5B, 4 x 4,096", qwen, 4, 4096),
             {
-                "nodewise": ours.nodewise,
+                "nodewise": ours,
                 "transformers, Liger": loop(liger=True),
                 "transformers, blocks compiled": loop(compiled="blocks"),
                 "transformers, blocks and loss compiled": loop(compiled="blocks and loss"),
@@ -42,7 +47,7 @@ def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workloa
         "llama": (
             lambda: workloads.fixed_length("Llama-3.2-3B, 1 x 8,192", llama, 1, 8192),
             {
-                "nodewise": ours.nodewise,
+                "nodewise": ours,
                 "transformers, blocks and loss compiled": loop(compiled="blocks and loss"),
                 "the same, every 7th block checkpointed": loop(
                     compiled="blocks and loss", checkpoint_every=7
@@ -52,7 +57,7 @@ def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workloa
         "gsm8k": (
             lambda: workloads.gsm8k("Qwen2-0.5B, GSM8K, 256 rows", qwen, rows, tokenizer),
             {
-                "nodewise": ours.nodewise,
+                "nodewise": ours,
                 "TRL, sorted by length, Liger": trl(liger=True),
                 "TRL, padding-free, Liger": trl(padding_free=True, liger=True),
                 "TRL, padding-free, blocks compiled": trl(padding_free=True, compiled=True),
@@ -63,7 +68,7 @@ def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workloa
 
 def _measure(contender: Callable[[Workload], Measurement], work: Workload) -> str:
     """Each in a process of its own, so that none inherits another's memory or patches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten) as process:
         try:
             found = process.submit(contender, work).result()
         except Exception as error:
@@ -88,8 +93,7 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", default=["qwen", "llama", "gsm8k"])
     parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
     given = parser.parse_args()
-    # The contenders fork from this process, which therefore must not touch CUDA.
-    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     quieten()
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]

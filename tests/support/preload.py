@@ -1,12 +1,9 @@
 """The slow imports, made once in the process that ranks fork from."""
 
 import importlib
-import os
 
 from nodewise.ranks.noise import quieten
 
-# Asking the CUDA runtime for devices would leave it unusable after a fork.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 quieten()
 for module in ("nodewise.ranks.train", "tests.support.runs", "pytest"):
     importlib.import_module(module)

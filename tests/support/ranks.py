@@ -9,15 +9,16 @@ import traceback
 from pathlib import Path
 
 _DEADLINE_S = 300
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
 
 def on_ranks(world, function, *arguments, accelerator="cpu"):
     """Each rank's result of `function(*arguments, device)`."""
+    # Importing Megatron touches CUDA, which a forked process then cannot use.
+    context = multiprocessing.get_context("spawn" if accelerator == "cuda" else "forkserver")
     with tempfile.TemporaryDirectory() as folder:
         job = (Path(folder), world, accelerator, function, arguments)
-        waiting = processes = [_context.Process(target=_rank, args=(n, *job)) for n in range(world)]
+        waiting = processes = [context.Process(target=_rank, args=(n, *job)) for n in range(world)]
         try:
             for process in processes:
                 process.start()

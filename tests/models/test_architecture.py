@@ -1,0 +1,105 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from nodewise.errors import UserError
+from nodewise.models.architecture import read_architecture
+from nodewise.models.families import FAMILIES
+from nodewise.models.flops import step_flops
+from nodewise.models.tensors import huggingface_shapes
+from nodewise.training.rotary import frequencies
+from tests.support.needs import shared
+
+SIZES = {
+    **{"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 512, "vocab_size": 100},
+    **{"intermediate_size": 64, "num_attention_heads": 32},
+}
+LLAMA3 = {
+    **{"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "original_max_position_embeddings": 1024,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(**settings):
+        (tmp_path / "config.json").write_text(json.dumps(SIZES | settings))
+        return read_architecture(tmp_path / "config.json")
+
+    return read
+
+
+def _assert_is_transformers_model(model, folder):
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(config)
+    assert huggingface_shapes(model) == {n: tuple(p.shape) for n, p in theirs.named_parameters()}
+    assert (model.rms_norm_eps, model.max_position_embeddings, model.sliding_window) == (
+        config.rms_norm_eps,
+        config.max_position_embeddings,
+        getattr(config, "sliding_window", None),
+    )
+    expected = LlamaRotaryEmbedding(config).inv_freq
+    torch.testing.assert_close(frequencies(model), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["Llama-3.2-3B", "DeepSeek-R1-Distill-Llama-70B", "Qwen2-0.5B", "Qwen3-0.6B", "Qwen3-8B"]
+)
+def test_real_configs_give_transformers_shapes_and_rotary_frequencies(name):
+    folder = shared(f"configs/{name}")
+    _assert_is_transformers_model(read_architecture(folder / "config.json"), folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"model_type": family} for family in FAMILIES),
+        {"head_dim": 24},
+        {"rope_scaling": LLAMA3},
+        {"rope_scaling": LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 16.0}},
+        {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 1e5},
+        {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False},
+        {"model_type": "mistral", "sliding_window": None},
+    ],
+    ids=str,
+)
+def test_defaults_and_settings_are_read_as_transformers_reads_them(settings, read, tmp_path):
+    _assert_is_transformers_model(read(**settings), tmp_path)
+
+
+def test_old_and_new_spellings_give_one_model(read):
+    old = read(rope_theta=5e5, rope_scaling=LLAMA3, torch_dtype="bfloat16")
+    assert old == read(rope_parameters=LLAMA3 | {"rope_theta": 5e5}, dtype="bfloat16")
+    assert (old.rope.factor, old.rope.rope_theta, old.dtype) == (32, 5e5, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "qwen3_moe"}, "'qwen3_moe' is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not implemented"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is not"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "high_freq_factor is required"),
+        ({"vocab_size": None}, "vocab_size"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused(settings, message, read):
+    with pytest.raises(UserError, match=message):
+        read(**settings)
+
+
+def test_flops_of_a_step_worked_out_by_hand():
+    model = read_architecture(shared("configs/Qwen2-0.5B/config.json"))
+    matrices = 24 * (896 * 1152 + 896 * 896 + 3 * 896 * 4864) + 151936 * 896
+    assert step_flops(model, [4096], 4096) == 4096 * (6 * matrices + 6 * 24 * 896 * 4096)

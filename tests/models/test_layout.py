@@ -1,0 +1,25 @@
+import pytest
+
+from nodewise.errors import UserError
+from nodewise.pipeline.plan import make_plan
+from tests.support import runs
+from tests.support.runs import layout
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (layout(tensor=4), r"parallel.tensor is 4.*2 KV heads.*Use 1 or 2\."),
+        (layout(pipeline=3), r"4 layers. Use 1, 2 or 4, or set parallel.stage_layers to \[2, 1, 1\]"),
+        (layout(pipeline=8), r"4 layers. Use 1, 2 or 4\."),
+        (layout(pipeline=2, parallel__stage_layers=[1, 2]), r"such as \[2, 2\]"),
+        (layout(2) | {"cluster.devices_per_node": 3}, "Make the product 1 or 3, or use 4 ranks"),
+        (layout(data=3), r"global_batch_size is 8.*1 x 3. Use 6 or 9\."),
+        (layout(data=2, train__micro_batch_size=3), "Use 6 or 12, or .* of 1, 2 or 4"),
+        (layout(parallel__interleave=2), "needs parallel.pipeline above 1"),
+        (layout(1, 2, parallel__interleave=2, train__micro_batch_size=8), "batch_size of 16"),
+    ],
+)
+def test_sizes_that_do_not_divide_are_refused_with_ones_that_do(keys, message, values):
+    with pytest.raises(UserError, match=message):
+        make_plan(runs.config_of(values | keys), {"train"}, on_slurm=False)
