@@ -37,7 +37,9 @@ def nodewise(work: Workload) -> Measurement:
         next_batch = functools.partial(next, prefetched(batch_of, range(len(steps) + 1)))
         metrics = [trainer.step(next_batch) for _ in steps][WARM_UP_STEPS:]
         if os.environ.get("PROFILE"):
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            with torch.profiler.profile(
+                activities=[torch.profiler.ProfilerActivity.CUDA]
+            ) as profile:
                 trainer.step(next_batch)
             _print_kernels(profile)
 

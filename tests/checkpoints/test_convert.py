@@ -33,7 +33,10 @@ def _to_megatron(source, target):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_round_trip_keeps_every_dtype_and_byte_and_loads_alone(family, dtype, tmp_path):
     source, back = tiny.model(tmp_path / "source", family, dtype), tmp_path / "back"
-    model, before = _to_megatron(source, tmp_path / "mcore"), load_file(source / "model.safetensors")
+    model, before = (
+        _to_megatron(source, tmp_path / "mcore"),
+        load_file(source / "model.safetensors"),
+    )
     back.mkdir()
     weights = MegatronWeights(tmp_path / "mcore" / "release", model)
     to_huggingface(weights, model, source, back, shard_bytes=20_000)
@@ -105,7 +108,12 @@ def _logits(cases, prompts, device):
     for model, checkpoint, tensor, pipeline in cases:
         layers = (model.num_hidden_layers // pipeline,) * pipeline
         data = torch.distributed.get_world_size() // (tensor * pipeline)
-        ours = Model(model, Layout(tensor, pipeline, data, 1, tensor > 1, 1, 1, layers), torch.float32, device)
+        ours = Model(
+            model,
+            Layout(tensor, pipeline, data, 1, tensor > 1, 1, 1, layers),
+            torch.float32,
+            device,
+        )
         ours.load(checkpoint)
         logits = ours.infer(pack_prompts(prompts, tensor), lambda head, hidden: head.logits(hidden))
         found.append(logits)
@@ -147,7 +155,9 @@ def test_weights_come_back_whole_from_a_trainers_checkpoint(family, keys, values
     loaded, report = AutoModelForCausalLM.from_pretrained(folder.export, output_loading_info=True)
     assert not any(report.values())
     assert loaded.lm_head.weight.shape == (tiny.VOCABULARY, 32)
-    assert tiny.tokenizer().convert_tokens_to_ids("<|end|>") in loaded.generation_config.eos_token_id
+    assert (
+        tiny.tokenizer().convert_tokens_to_ids("<|end|>") in loaded.generation_config.eos_token_id
+    )
     files = (path / "model.safetensors" for path in (folder.export, tiny_model(family)))
     torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
 

@@ -51,7 +51,9 @@ def tokenise(values, tmp_path):
 
 
 def _real_tokenizer(name):
-    template = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    template = importlib.metadata.distribution("trl").locate_file(
+        f"trl/chat_templates/{name}.jinja"
+    )
     return tiny.tokenizer(template.read_text(), REAL[name][0])
 
 
@@ -160,7 +162,8 @@ def test_pretraining_windows_cover_each_document_once_with_one_bos_and_one_eos(t
 
 def test_token_ids_pass_65535(tokenise):
     tokenizer = tiny.tokenizer(filler=70_000)
-    ids = IndexedDataset(str(tokenise([{"messages": CHAT}], tokenizer) / "tokens"))[0].tolist()
+    stored = IndexedDataset(str(tokenise([{"messages": CHAT}], tokenizer) / "tokens"))
+    ids = stored[0].tolist()
     assert min(ids) >= 70_000
     assert ids == tokenizer.apply_chat_template(CHAT)["input_ids"]
 
@@ -172,7 +175,8 @@ def test_offsets_pass_two_to_the_31_bytes(tmp_path):
         sparse.seek(3 * 2**31)
         sparse.write(np.array([7, 8, 9], dtype=np.int32).tobytes())
     assert IndexedReader(tmp_path / "big")[3].tolist() == [7, 8, 9]
-    assert IndexedDataset(str(tmp_path / "big"))[3].tolist() == [7, 8, 9]
+    megatrons = IndexedDataset(str(tmp_path / "big"))
+    assert megatrons[3].tolist() == [7, 8, 9]
 
 
 def test_each_epoch_takes_every_sample_once_in_an_order_that_no_upgrade_may_change():

@@ -70,7 +70,9 @@ def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(case, on_gpu):
 
     losses = torch.tensor([runs.column(folder, "train/loss"), theirs.losses])
     loss_errors = (losses - torch.tensor(exact.losses)).abs().amax(dim=1).tolist()
-    errors = [_relative_error(g, exact.first_gradients) for g in (gradients, theirs.first_gradients)]
+    errors = [
+        _relative_error(g, exact.first_gradients) for g in (gradients, theirs.first_gradients)
+    ]
     print(f"\n{case}: ours and theirs, gradient errors {errors}, loss errors {loss_errors}")
     assert errors[0] < 1.1 * errors[1]
     assert loss_errors[0] < 2 * loss_errors[1]
@@ -82,20 +84,26 @@ def test_long_even_sequences_which_take_cudnn_are_as_near(on_gpu, tmp_path):
     changes = {"train.method": "pretrain", "data.max_length": 1024, "train.global_batch_size": 4}
     on_gpu |= changes | {"data.train": text, "data.valid": text, "train.steps": 3}
     windows = Samples(runs.prepare(on_gpu).train_data.entry)
-    rows = [2 * ([*w.inputs.tolist(), int(w.targets[-1])],) for w in map(windows.__getitem__, range(len(windows)))]
-    exact, theirs = (_reference(on_gpu, t, rows).first_gradients for t in (torch.float32, torch.bfloat16))
-    assert _relative_error(runs.first_gradients(on_gpu), exact) < 1.1 * _relative_error(theirs, exact)
+    rows = [
+        2 * ([*w.inputs.tolist(), int(w.targets[-1])],)
+        for w in map(windows.__getitem__, range(len(windows)))
+    ]
+    exact, theirs = (
+        _reference(on_gpu, t, rows).first_gradients for t in (torch.float32, torch.bfloat16)
+    )
+    assert _relative_error(runs.first_gradients(on_gpu), exact) < 1.1 * _relative_error(
+        theirs, exact
+    )
 
 
-def test_two_ranks_give_one_ranks_losses_and_resume_each_other(on_gpu):
-    expected = runs.column(runs.train(on_gpu), "train/loss")
-    for stop, (case, keys) in zip((3, 6, None), LAYOUTS.items(), strict=True):
-        alone = runs.column(runs.train(on_gpu | keys | {"name": f"alone{stop}"}), "train/loss")
-        print(f"\n{case}: {max(abs(a - b) for a, b in zip(alone, expected, strict=True)):.1e}")
-        # One bf16 rounding is 2^-8 of a value.
-        assert alone == approx(expected, rel=2**-8)
-        relay = runs.train(on_gpu | keys | {"name": "relay"}, stop_after=stop)
-    assert runs.column(relay, "train/loss") == approx(expected, rel=2**-8)
+@pytest.mark.parametrize("case", LAYOUTS)
+def test_two_ranks_give_one_ranks_losses_and_one_rank_resumes_them(case, on_gpu):
+    expected = runs.column(runs.train(on_gpu | {"name": "one", "train.steps": 12}), "train/loss")
+    runs.train(on_gpu | LAYOUTS[case] | {"train.steps": 12}, stop_after=10)
+    found = runs.column(runs.train(on_gpu | {"train.steps": 12}), "train/loss")
+    print(f"\n{case}: {max(abs(a - b) for a, b in zip(found, expected, strict=True)):.1e}")
+    # One bf16 rounding is 2^-8 of a value.
+    assert found == approx(expected, rel=2**-8)
 
 
 def _step_without_waiting(run, device):

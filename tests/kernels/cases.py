@@ -21,7 +21,9 @@ def compare_all(device, dtype):
         angles = torch.randn(5, dim // 2, device=device)
         for scales in ((None, None), (draw(dim), draw(dim))):
             qkv = draw(5, groups, queries + 2, dim)
-            _compare("split_and_rotate", qkv, angles.cos(), angles.sin(), *scales, 1e-6, fixed=(1, 2))
+            _compare(
+                "split_and_rotate", qkv, angles.cos(), angles.sin(), *scales, 1e-6, fixed=(1, 2)
+            )
     for width, columns in ((272, 263), (40_000, 39_999), (32, 32)):
         _compare_softmax(draw(4, width) * 4, columns)
 

@@ -47,7 +47,8 @@ def _assert_is_transformers_model(model, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["Llama-3.2-3B", "DeepSeek-R1-Distill-Llama-70B", "Qwen2-0.5B", "Qwen3-0.6B", "Qwen3-8B"]
+    "name",
+    ["Llama-3.2-3B", "DeepSeek-R1-Distill-Llama-70B", "Qwen2-0.5B", "Qwen3-0.6B", "Qwen3-8B"],
 )
 def test_real_configs_give_transformers_shapes_and_rotary_frequencies(name):
     folder = shared(f"configs/{name}")

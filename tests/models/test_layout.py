@@ -10,7 +10,10 @@ from tests.support.runs import layout
     ("keys", "message"),
     [
         (layout(tensor=4), r"parallel.tensor is 4.*2 KV heads.*Use 1 or 2\."),
-        (layout(pipeline=3), r"4 layers. Use 1, 2 or 4, or set parallel.stage_layers to \[2, 1, 1\]"),
+        (
+            layout(pipeline=3),
+            r"4 layers. Use 1, 2 or 4, or set parallel.stage_layers to \[2, 1, 1\]",
+        ),
         (layout(pipeline=8), r"4 layers. Use 1, 2 or 4\."),
         (layout(pipeline=2, parallel__stage_layers=[1, 2]), r"such as \[2, 2\]"),
         (layout(2) | {"cluster.devices_per_node": 3}, "Make the product 1 or 3, or use 4 ranks"),

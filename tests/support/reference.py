@@ -24,7 +24,11 @@ def labelled(messages, tokenizer):
     ids, labels = [tokenizer.bos_token_id], [-100]
     for message in messages:
         role, content = message["role"], message["content"]
-        parts = [(f"<|turn|>{role}\n", False), (f"{content}<|end|>", role == "assistant"), ("\n", False)]
+        parts = [
+            (f"<|turn|>{role}\n", False),
+            (f"{content}<|end|>", role == "assistant"),
+            ("\n", False),
+        ]
         for text, is_target in parts:
             own = tokenizer.encode(text, add_special_tokens=False)
             ids, labels = ids + own, labels + (own if is_target else [-100] * len(own))
@@ -53,7 +57,10 @@ def train(config, rows=None, dtype=torch.float32, device="cpu"):
     weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
     masters = {name: p.detach().float().clone() for name, p in weights.items()}
     groups = [
-        {"params": [m for m in masters.values() if m.ndim > 1], "weight_decay": settings.weight_decay},
+        {
+            "params": [m for m in masters.values() if m.ndim > 1],
+            "weight_decay": settings.weight_decay,
+        },
         {"params": [m for m in masters.values() if m.ndim == 1], "weight_decay": 0},
     ]
     adamw = torch.optim.AdamW(groups, lr=settings.lr)
@@ -68,7 +75,9 @@ def train(config, rows=None, dtype=torch.float32, device="cpu"):
             found.first_gradients.setdefault(name, master.grad.cpu().clone())
         found.losses.append(loss.item())
         found.rates.append(schedule.get_last_lr()[0])
-        found.norms.append(torch.nn.utils.clip_grad_norm_(masters.values(), settings.clip_grad).item())
+        found.norms.append(
+            torch.nn.utils.clip_grad_norm_(masters.values(), settings.clip_grad).item()
+        )
         adamw.step()
         schedule.step()
         with torch.no_grad():

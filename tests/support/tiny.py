@@ -65,7 +65,10 @@ def chats(count, seed=0):
     draw = random.Random(seed)
 
     def turn(role, longest):
-        return {"role": role, "content": "".join(draw.choices("abc de", k=draw.randint(1, longest)))}
+        return {
+            "role": role,
+            "content": "".join(draw.choices("abc de", k=draw.randint(1, longest))),
+        }
 
     def exchange():
         return [turn("user", draw.choice([4, 40])), turn("assistant", draw.choice([2, 8, 50]))]

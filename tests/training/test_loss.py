@@ -62,7 +62,8 @@ def _log_probs(device):
     found.backward(above)
     dist.all_reduce(hidden.grad)
     torch.testing.assert_close(
-        (found, hidden.grad, mine.main_grad), (expected, d_hidden, d_table.chunk(3)[dist.get_rank()])
+        (found, hidden.grad, mine.main_grad),
+        (expected, d_hidden, d_table.chunk(3)[dist.get_rank()]),
     )
     torch.testing.assert_close(ours.logits(hidden.detach()), hidden @ table[:21].T)
 

@@ -73,7 +73,9 @@ def to_huggingface(
     source: Weights, model: Architecture, assets: Path, target: Path, shard_bytes: int = SHARD_BYTES
 ) -> Checksums:
     """Write a Hugging Face model, with the config and tokenizer in `assets`, into `target`."""
-    tensors = {name: (shape, source.dtype(name)) for name, shape in huggingface_shapes(model).items()}
+    tensors = {
+        name: (shape, source.dtype(name)) for name, shape in huggingface_shapes(model).items()
+    }
     written: Checksums = {}
     read = functools.partial(_read_and_record, source, written)
     write_safetensors(target, tensors, read, shard_bytes)

@@ -71,8 +71,10 @@ def copy_files(names: Sequence[str], source: Path, target: Path) -> None:
 
 
 def is_megatron(folder: Path) -> bool:
-    return (folder / TRACKER).exists() or (folder / "metadata.json").exists() and (
-        (folder / ".metadata").exists()
+    return (
+        (folder / TRACKER).exists()
+        or ((folder / "metadata.json").exists()
+        and ((folder / ".metadata").exists()))
     )
 
 
@@ -113,7 +115,9 @@ def saved_steps(root: Path) -> list[int]:
 
 def last_whole_step(root: Path) -> int:
     """The newest checkpoint that is whole, or 0."""
-    whole = (step for step in reversed(saved_steps(root)) if _is_whole(iteration_folder(root, step)))
+    whole = (
+        step for step in reversed(saved_steps(root)) if _is_whole(iteration_folder(root, step))
+    )
     return next(whole, 0)
 
 

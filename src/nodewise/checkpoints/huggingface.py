@@ -13,7 +13,13 @@ import torch
 from nodewise.checkpoints import folders
 from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture
-from nodewise.models.tensors import HF_EMBEDDING, HF_HEAD, Shape, check_huggingface_tensors, huggingface_shapes
+from nodewise.models.tensors import (
+    HF_EMBEDDING,
+    HF_HEAD,
+    Shape,
+    check_huggingface_tensors,
+    huggingface_shapes,
+)
 from nodewise.storage.files import write_json
 
 SHARD_BYTES = 5 * 10**9

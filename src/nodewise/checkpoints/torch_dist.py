@@ -82,7 +82,9 @@ def write_torch_dist(
         folder, single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0
     )
     with warnings.catch_warnings(action="ignore"):
-        dcp.save({}, storage_writer=writer, planner=OnDemand(flatten_state_dict=False), no_dist=True)
+        dcp.save(
+            {}, storage_writer=writer, planner=OnDemand(flatten_state_dict=False), no_dist=True
+        )
     torch.save({}, folder / "common.pt")
     backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
     write_json(folder / "metadata.json", backends | {f"{key}_version": 1 for key in backends})
@@ -119,7 +121,9 @@ class TorchDistWeights:
         filled = 0
         for chunk in self._stored[tensor.key].chunks:
             into, out_of = [], []
-            for start, size, at, length in zip(corner, shape, chunk.offsets, chunk.sizes, strict=True):
+            for start, size, at, length in zip(
+                corner, shape, chunk.offsets, chunk.sizes, strict=True
+            ):
                 low, high = max(start, at), min(start + size, at + length)
                 into.append(slice(low - start, high - start))
                 out_of.append(slice(low - at, high - at))

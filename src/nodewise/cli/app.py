@@ -30,7 +30,10 @@ DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Check, and show w
 
 @app.command()
 def run(
-    configs: Configs = None, sets: Overrides = None, profile: Profile = None, dry_run: DryRun = False
+    configs: Configs = None,
+    sets: Overrides = None,
+    profile: Profile = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Preprocess, convert, train, evaluate and export: whatever is not done yet."""
     from nodewise.cli.workflow import run_workflow
@@ -40,7 +43,10 @@ def run(
 
 @app.command()
 def sweep(
-    configs: Configs = None, sets: Overrides = None, profile: Profile = None, dry_run: DryRun = False
+    configs: Configs = None,
+    sets: Overrides = None,
+    profile: Profile = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Search micro-batch and parallel sizes, or the keys in sweep.space, with Optuna."""
     from nodewise.cli.workflow import run_workflow

@@ -40,7 +40,11 @@ def run_workflow(
             *("--directory", scratch if dry_run else str(plan.folder.work)),
             *("--configfile", str(pointer_to(plan_file, Path(scratch)))),
             *options,
-            *(["--dry-run", "--quiet", "rules", "host", "reason"] if dry_run else ["--quiet", "all"]),
+            *(
+                ["--dry-run", "--quiet", "rules", "host", "reason"]
+                if dry_run
+                else ["--quiet", "all"]
+            ),
         ]
         _snakemake(arguments, plan.directory)
 
@@ -49,7 +53,9 @@ def _find_profile(name: str) -> Path:
     for folder in (Path(name).expanduser(), _PROFILES / name):
         if any(folder.glob("config*.yaml")) or any(folder.glob("profile*.yaml")):
             return folder.resolve()
-    raise UserError(f"--profile {name}: no such profile. Use slurm, or a Snakemake profile's folder.")
+    raise UserError(
+        f"--profile {name}: no such profile. Use slurm, or a Snakemake profile's folder."
+    )
 
 
 def _snakemake(arguments: list[str], directory: Path) -> None:

@@ -171,7 +171,8 @@ class Parallel(Section):
         None, "Layers in each stage (or chunk), in order. Default: equal shares."
     )
     recompute: Literal["none", "selective", "full"] = layout(
-        "none", "`selective` recomputes norms and SwiGLU in the backward pass; `full`, whole layers."
+        "none",
+        "`selective` recomputes norms and SwiGLU in the backward pass; `full`, whole layers.",
     )
     recompute_layers: int | None = layout(
         None, "How many layers of each stage (or chunk) recompute. Default: all.", ge=1

@@ -35,7 +35,9 @@ def evaluate(model: Model, run: RunSpec, target: Path) -> None:
     # Prompts of like length go together, which keeps the KV cache small.
     order = sorted(range(len(questions)), key=lambda number: len(questions[number].prompt))
     stops, mine = stop_ids(run), {}
-    for numbers in itertools.batched(order[model.data_rank :: model.layout.data], settings.batch_size):
+    for numbers in itertools.batched(
+        order[model.data_rank :: model.layout.data], settings.batch_size
+    ):
         prompts = [questions[number].prompt for number in numbers]
         answers = generate(model, prompts, settings.max_new_tokens, stops)
         mine.update(zip(numbers, answers, strict=True))

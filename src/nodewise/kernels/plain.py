@@ -22,7 +22,12 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
 
 
 def split_and_rotate(
-    qkv: Tensor, cos: Tensor, sin: Tensor, q_scale: Tensor | None, k_scale: Tensor | None, eps: float
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_scale: Tensor | None,
+    k_scale: Tensor | None,
+    eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From [tokens, KV groups, queries + 2, dim] to queries, keys and values, [tokens, heads, dim].
 

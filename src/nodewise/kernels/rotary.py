@@ -32,7 +32,10 @@ def _tile(
 def _gain(
     q_scale: tl.tensor, k_scale: tl.tensor, column: tl.tensor, is_q: tl.tensor, HALF: tl.constexpr
 ) -> Any:
-    for_q, for_k = tl.load(q_scale + column, column < HALF), tl.load(k_scale + column, column < HALF)
+    for_q, for_k = (
+        tl.load(q_scale + column, column < HALF),
+        tl.load(k_scale + column, column < HALF),
+    )
     return tl.where(is_q, for_q, for_k).to(tl.float32)
 
 
@@ -126,6 +129,11 @@ class _SplitAndRotate(torch.autograd.Function):
 
 
 def split_and_rotate(
-    qkv: Tensor, cos: Tensor, sin: Tensor, q_scale: Tensor | None, k_scale: Tensor | None, eps: float
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_scale: Tensor | None,
+    k_scale: Tensor | None,
+    eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _SplitAndRotate.apply(qkv, cos, sin, q_scale, k_scale, eps)

@@ -35,7 +35,7 @@ def node_script(cluster: Cluster, folder: Path, code: Path, cache: Path, log_pre
         ),
         f"command -v {python} >/dev/null || nodewise_fail"
         f" {quote(f'there is no {cluster.python}. Set cluster.python.')}",
-        f"[ -n \"$TRITON_CACHE_DIR\" ] || export TRITON_CACHE_DIR={quote(str(cache / 'triton'))}",
+        f'[ -n "$TRITON_CACHE_DIR" ] || export TRITON_CACHE_DIR={quote(str(cache / "triton"))}',
         "# Packs vary in size, which fragments memory that is allocated in fixed segments.",
         '[ -n "$PYTORCH_ALLOC_CONF$PYTORCH_CUDA_ALLOC_CONF" ] ||'
         " export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",

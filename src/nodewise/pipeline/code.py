@@ -52,4 +52,6 @@ def _commit() -> str | None:
     if not (ROOT / ".git").exists() or not shutil.which("git"):
         return None
     command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40"]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    return (
+        subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    )

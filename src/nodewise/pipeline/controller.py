@@ -79,7 +79,9 @@ class Controller:
     def command(self, stage: str) -> str:
         module = ["-P", "-m", "nodewise.pipeline.stages", stage, str(self.plan.path)]
         code = shlex.quote(str(self.plan.code.copy_in))
-        return f'PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}" ' + shlex.join([sys.executable, *module])
+        return f'PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}" ' + shlex.join(
+            [sys.executable, *module]
+        )
 
     def start(self) -> None:
         plan, attend = self.plan, self._attending.enter_context

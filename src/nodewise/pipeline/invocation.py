@@ -36,7 +36,15 @@ def read_invocation(workflow: Any) -> Invocation:
     """Snakemake reads the Snakefile before it takes note of its executor and its targets."""
     arguments = snakemake_arguments(sys.argv[1:])
     named = {"train" if target == "all" else str(target) for target in arguments.targets}
-    looks_only = ("dryrun", "lint", "dag", "rulegraph", "list_rules", "list_target_rules", "summary")
+    looks_only = (
+        "dryrun",
+        "lint",
+        "dag",
+        "rulegraph",
+        "list_rules",
+        "list_target_rules",
+        "summary",
+    )
     return Invocation(
         config_files=[Path(file) for file in workflow.config_settings.configfiles],
         overrides=[f"{k}={json.dumps(v)}" for k, v in workflow.config_settings.config.items()],

@@ -77,7 +77,9 @@ class Plan(Spec):
         return not {"fetch": self.downloads, "preprocess": self.data, "convert": self.models}[stage]
 
 
-def make_plan(config: Config, goals: Collection[str], on_slurm: bool, dry_run: bool = False) -> Plan:
+def make_plan(
+    config: Config, goals: Collection[str], on_slurm: bool, dry_run: bool = False
+) -> Plan:
     """`goals` are stages. `on_slurm` says whether Snakemake will submit the jobs."""
     _check_folders(config)
     check_space_keys(config)
@@ -148,7 +150,11 @@ def _resolve_cluster(given: Cluster, on_slurm: bool, partition: slurm.Partition 
         launcher = "slurm" if on_slurm or inside_allocation else "local"
     if python and "/" in python:
         python = str(Path(python).expanduser().absolute())
-    resolved = {"accelerator": accelerator, "launcher": launcher, "python": python or sys.executable}
+    resolved = {
+        "accelerator": accelerator,
+        "launcher": launcher,
+        "python": python or sys.executable,
+    }
     return given.model_copy(update=resolved)
 
 

@@ -24,7 +24,9 @@ def describe(status: Status) -> str:
     prefix = f"{status.doing}: " if status.doing else ""
     recent = [line for line in last_lines(status.metrics) if line["step"] > status.after]
     if not recent:
-        return f"{prefix}starting ranks" + ("" if prefix or status.after else ", evaluating the base model")
+        return f"{prefix}starting ranks" + (
+            "" if prefix or status.after else ", evaluating the base model"
+        )
     recent, last = recent[-_STEPS_AVERAGED:], recent[-1]
     pace = last["timing_s/step"]
     if len(recent) > 1:

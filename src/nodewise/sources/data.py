@@ -28,7 +28,9 @@ def resolve_source(key: str, source: Source, cache: Path) -> tuple[Source, list[
     elif hub.is_hub_id(source.path) and path.suffix.lower() not in SUFFIXES:
         try:
             repository = hub.pin("dataset", source.path, source.revision, cache)
-            names = _split_files(repository, source, ("train",) if "train" in key else _VALID_SPLITS)
+            names = _split_files(
+                repository, source, ("train",) if "train" in key else _VALID_SPLITS
+            )
         except UserError as error:
             raise UserError(f"{key}: {error}") from None
         pinned = source.model_copy(update={"revision": repository.commit})
@@ -77,7 +79,9 @@ def _splits(repository: hub.Repository, subset: str | None) -> dict[str, list[st
         return found or {"train": names}
     splits: dict[str, list[str]] = {}
     for entry in _listed(declared):
-        split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        split, paths = (
+            (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        )
         for pattern in _listed(paths):
             splits.setdefault(split, []).extend(fnmatch.filter(names, pattern.replace("**/", "*")))
     return splits

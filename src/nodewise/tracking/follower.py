@@ -88,4 +88,6 @@ def main(folder: RunFolder, store: Store) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(RunFolder(Path(sys.argv[1])), Store(os.environ["MLFLOW_TRACKING_URI"], sys.argv[2])))
+    sys.exit(
+        main(RunFolder(Path(sys.argv[1])), Store(os.environ["MLFLOW_TRACKING_URI"], sys.argv[2]))
+    )

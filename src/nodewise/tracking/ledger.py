@@ -59,4 +59,6 @@ class Ledger:
         sent = self.sent.get(record.id)
         if sent is None or sent.stamp != record.stamp:
             return False
-        return not record.steps or all(s["step"] <= sent.step for s in last_lines(record.steps)[-1:])
+        return not record.steps or all(
+            s["step"] <= sent.step for s in last_lines(record.steps)[-1:]
+        )

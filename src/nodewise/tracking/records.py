@@ -91,7 +91,9 @@ def _sweep(folder: RunFolder, name: str) -> Iterator[Record]:
         config=config,
         results={f"best/{study.objective}": best.value} if best else {},
         last_step=len(trials),
-        tags={f"best.{key}": _shown(key, value) for key, value in (best.point if best else {}).items()},
+        tags={
+            f"best.{key}": _shown(key, value) for key, value in (best.point if best else {}).items()
+        },
         artifacts=(folder.trials_csv, folder.best),
     )
     for trial in trials:

@@ -41,7 +41,9 @@ class Head:
         """
         return _Loss.apply(hidden, self.weight, self, targets, scale)
 
-    def walk(self, hidden: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    def walk(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The log-probabilities, and with `weights` the gradient of their weighted sum."""
         kernels, width = kernels_for(hidden.device), len(self.weight)
         first = self.group.rank() * width

@@ -26,7 +26,9 @@ class RMSNorm(torch.nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
         self.eps = eps
-        ones = torch.ones(hidden_size, dtype=config.params_dtype, device=torch.cuda.current_device())
+        ones = torch.ones(
+            hidden_size, dtype=config.params_dtype, device=torch.cuda.current_device()
+        )
         self.weight = torch.nn.Parameter(ones)
         # Each rank norms only its own tokens, so Megatron must add the gradients up.
         setattr(self.weight, "sequence_parallel", config.sequence_parallel)  # noqa: B010
@@ -74,7 +76,9 @@ class Layer(TransformerLayer):
 
         gain = current_weight(self.pre_mlp_layernorm)
         x, inner = kernels.add_rms_norm(x, update, gain, eps)
-        both = self._linear(mlp.linear_fc1, inner, functools.partial(kernels.rms_norm, x, gain, eps))
+        both = self._linear(
+            mlp.linear_fc1, inner, functools.partial(kernels.rms_norm, x, gain, eps)
+        )
         gated = functools.partial(kernels.swiglu, both)
         return x + self._linear(mlp.linear_fc2, gated(), gated)
 

@@ -71,4 +71,6 @@ def _record(folder: RunFolder, metrics: Metrics, total: int) -> None:
     if dist.get_rank() == 0:
         append_line(folder.metrics, metrics | {"time": round(time.time(), 3)})
         shown = (metrics[key] for key in ("train/loss", "train/grad_norm", "perf/tokens_per_s"))
-        log.info("step %d/%d  loss %.4f  grad norm %.3f  %.0f tok/s", metrics["step"], total, *shown)
+        log.info(
+            "step %d/%d  loss %.4f  grad norm %.3f  %.0f tok/s", metrics["step"], total, *shown
+        )

@@ -30,7 +30,12 @@ class Model:
     ) -> None:
         runtime.arrange(layout)
         compat.fuse_gradient_accumulation()
-        self.architecture, self.layout, self.dtype, self.device = architecture, layout, dtype, device
+        self.architecture, self.layout, self.dtype, self.device = (
+            architecture,
+            layout,
+            dtype,
+            device,
+        )
         self.stage: int = parallel_state.get_pipeline_model_parallel_rank()
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self.is_last_stage = self.stage == layout.pipeline - 1

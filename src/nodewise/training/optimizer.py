@@ -48,7 +48,9 @@ class Optimizer:
             use_distributed_optimizer=True,
             overlap_param_gather=self._overlap,
         )
-        self._megatron = get_megatron_optimizer(settings, self.chunks, use_gloo_process_groups=False)
+        self._megatron = get_megatron_optimizer(
+            settings, self.chunks, use_gloo_process_groups=False
+        )
         # A stage whose layers are all frozen has nothing to optimise.
         self._parts = [o for o in self._megatron.chained_optimizers if not o.is_stub_optimizer]
         for part in self._parts:
@@ -139,7 +141,9 @@ class Optimizer:
                 state = {name: moments[name] for name in ("exp_avg", "exp_avg_sq")}
                 if parameter.dtype != torch.float32:
                     state["param"] = master.detach()
-                yield Owned(parameter, part._get_model_param_range_map(parameter)["param"].start, state)
+                yield Owned(
+                    parameter, part._get_model_param_range_map(parameter)["param"].start, state
+                )
 
     def resume_after(self, step: int) -> None:
         self._schedule.step(step - self._schedule.num_steps)

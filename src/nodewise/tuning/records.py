@@ -65,7 +65,9 @@ def write_results(folder: RunFolder, study: Study, trials: list[Trial]) -> None:
     table.writerow(["number", "state", "value", *keys, "memory_gb", "reason"])
     for trial in trials:
         point = (trial.point[key] for key in keys)
-        table.writerow([trial.number, trial.state, trial.value, *point, trial.memory_gb, trial.reason])
+        table.writerow(
+            [trial.number, trial.state, trial.value, *point, trial.memory_gb, trial.reason]
+        )
     write_text(folder.trials_csv, text.getvalue())
     values = {trial.number: trial.value for trial in trials if trial.value is not None}
     if values:

@@ -57,7 +57,9 @@ def _open_study(plan: Plan, identity: str, board: StatusBoard) -> Study:
     study = records.read_study(folder)
     if study is None or study.identity != identity:
         if kept := set_aside(folder, [folder.sweep]):
-            board.post(Status(notes=[f"The settings changed. The earlier sweep is kept in {kept}."]))
+            board.post(
+                Status(notes=[f"The settings changed. The earlier sweep is kept in {kept}."])
+            )
         objective = plan.run.config.sweep.objective
         study = Study(id=uuid.uuid4().hex, identity=identity, objective=objective)
     study.status = "running"
@@ -115,4 +117,6 @@ def _task(run: RunSpec) -> TrainTask:
         config = with_values(run.config, {"eval.max_new_tokens": 0})
         run = run.model_copy(update={"config": config})
     evaluated = settings.objective.startswith("eval/")
-    return TrainTask(run=run, steps=steps, purpose="trial", evaluate=["trained"] if evaluated else [])
+    return TrainTask(
+        run=run, steps=steps, purpose="trial", evaluate=["trained"] if evaluated else []
+    )

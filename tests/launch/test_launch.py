@@ -1,0 +1,99 @@
+import sys
+
+import pytest
+
+from nodewise.config.schema import Cluster
+from nodewise.errors import UserError
+from nodewise.launch import failures, resources
+from nodewise.launch.slurm import Partition, gpu_count
+from nodewise.launch.start import launch
+from nodewise.models.architecture import read_architecture
+from nodewise.models.layout import Layout
+from nodewise.pipeline.code import copy_code
+from nodewise.pipeline.plan import make_plan
+from nodewise.specs import PreprocessTask
+from nodewise.training import runtime
+from tests.support import runs
+from tests.support.ranks import RanksFailed, on_ranks
+
+GPUS = Partition("gpu", False, max_minutes=60, nodes=2, cpus=16, memory_mb=100_000, gpus=4)
+
+
+@pytest.fixture
+def start(values, tmp_path):
+    """Launches a task with nothing to do, and returns the nodes' logs."""
+
+    def start(**cluster):
+        keys = {f"cluster.{key}": value for key, value in cluster.items()}
+        plan = make_plan(runs.config_of(values | keys), {"preprocess"}, on_slurm=False)
+        copy_code(plan.code)
+        nothing = PreprocessTask(cache=tmp_path, data=[])
+        launch(nothing, plan.run.config.cluster, plan.places, tmp_path / "a b")
+        return [log.read_text() for log in sorted(tmp_path.glob("a b-node*.log"))]
+
+    return start
+
+
+def test_each_node_runs_the_setup_then_finds_its_python_and_gets_values_as_text(start, tmp_path):
+    (python := tmp_path / "site-python").write_text(
+        f'#!/bin/sh\necho "value: $ODD"\nexec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    logs = start(
+        **{"nodes": 2, "devices_per_node": [1, 2], "launcher": "local", "python": "site-python"},
+        setup=[f'export PATH="{tmp_path}:$PATH" # as `module load` would'],
+        env={"ODD": "a 'b' $(c) \"d\""},
+    )
+    assert ["value: a 'b' $(c) \"d\"" in log for log in logs] == [True, True]
+    assert ["with 1 rank(s)" in logs[0], "with 2 rank(s)" in logs[1]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        ({"setup": ["true", "module load none"]}, "this line of cluster.setup failed: module load"),
+        ({"python": "no-such-python"}, "there is no no-such-python. Set cluster.python"),
+    ],
+)
+def test_a_node_that_cannot_start_says_why(cluster, message, start):
+    with pytest.raises(UserError, match=rf"(?s){message}.*Log: .*node0.log"):
+        start(**cluster)
+
+
+def test_the_cause_comes_before_its_echoes_even_if_a_clock_says_otherwise(tmp_path):
+    errors = [RuntimeError("Connection closed by peer"), MemoryError(), ValueError("later")]
+    for error in errors:
+        failures.record(tmp_path, failures.from_exception(error))
+    assert [f.kind for f in failures.recorded(tmp_path)] == ["out_of_memory", "error", "echo"]
+
+
+def _arrange_for_four(device):
+    runtime.arrange(Layout(1, 1, 4, 1, False, 1, 1, (4,)))
+
+
+def test_ranks_that_are_too_few_refuse_to_train_apart():
+    with pytest.raises(RanksFailed, match=r"2 rank\(s\) joined, but .* needs 4"):
+        on_ranks(2, _arrange_for_four)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"nodes": 3}, "cluster.nodes asks for 3, but partition gpu offers at most 2"),
+        ({"devices_per_node": 8}, "8 GPUs a node"),
+        ({"time": "2:00:00"}, "120 minutes, but partition gpu offers at most 60"),
+        ({"mem": "1T"}, "cluster.mem asks for 1048576 MB"),
+        ({"sbatch_args": ["--exclusive --time=5"]}, "set cluster.time for --time"),
+    ],
+)
+def test_a_request_that_could_never_start_is_refused(keys, message, tiny_model):
+    model = read_architecture(tiny_model("llama") / "config.json")
+    with pytest.raises(UserError, match=message):
+        resources.training_resources(Cluster(accelerator="cuda", **keys), model, GPUS)
+
+
+@pytest.mark.parametrize(
+    ("gres", "count"), [("(null)", 0), ("gpu:4", 4), ("gpu:h100:8(S:0,1),nic:2", 8), ("dcu:8", 0)]
+)
+def test_gpus_are_counted_in_gres(gres, count):
+    assert gpu_count(gres) == count

@@ -1,0 +1,139 @@
+"""What a change to the config reruns, and what becomes of the earlier results."""
+
+import shutil
+
+import pytest
+
+from nodewise.config.loader import load
+from nodewise.errors import UserError
+from nodewise.pipeline import identity
+from nodewise.pipeline.claim import claim
+from nodewise.pipeline.plan import STAGES, make_plan
+from nodewise.ranks import preprocess
+from nodewise.specs import PreprocessTask
+from nodewise.storage.run_folder import RunFolder
+from tests.support import runs, tiny
+
+
+def _plan(values):
+    return make_plan(runs.config_of(values), {"train"}, on_slurm=False, dry_run=True)
+
+
+@pytest.fixture(scope="module")
+def trained(common, tmp_path_factory):
+    values = common | {"results_dir": tmp_path_factory.mktemp("trained")}
+    return runs.train(values, evaluate=True)
+
+
+@pytest.fixture
+def folder(trained, values):
+    return RunFolder(shutil.copytree(trained.root, values["results_dir"] / "run"))
+
+
+@pytest.mark.parametrize(
+    ("change", "stages"),
+    [
+        ({"train.lr": 1}, {"train"}),
+        ({"seed": 1}, {"train"}),
+        ({"train.steps": 11}, {"train"}),
+        ({"eval.max_samples": 3}, {"train"}),
+        ({"data.max_length": 100}, {"preprocess", "train"}),
+        ({"model.init": "random"}, {"convert", "train"}),
+        (runs.layout(2, 2, train__micro_batch_size=2, parallel__recompute="full"), set()),
+        ({"train.save_every": 1, "eval.every": 1, "tracking.uri": "x", "sweep.trials": 1}, set()),
+    ],
+    ids=str,
+)
+def test_a_change_redoes_just_the_stages_that_depend_on_it(change, stages, values, trained):
+    before, after = _plan(values), _plan(values | change)
+    assert {stage for stage in STAGES if before.marker(stage) != after.marker(stage)} == stages
+
+
+def test_data_counts_by_its_content_and_not_by_its_path(values, tmp_path):
+    moved = shutil.copy(values["data.train"], tmp_path / "moved.jsonl")
+    before = _plan(values).marker("train")
+    assert _plan(values | {"data.train": moved}).marker("train") == before
+    tiny.write_rows(moved, tiny.chats(21))
+    assert _plan(values | {"data.train": moved}).marker("train") != before
+
+
+def test_a_runs_identity_holds_only_what_differs_from_the_defaults(values):
+    """So a release that adds a key does not retrain what earlier ones finished."""
+    assert set(identity.training_identity(_plan(values).run)) == {
+        *("the model", "the training data", "seed", "train.precision"),
+        *("train.lr", "train.warmup_steps", "train.weight_decay"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"train.lr": 1}, "train.lr changed"), ({"train.steps": 20}, "pin train.decay_steps")],
+)
+def test_another_run_keeps_the_earlier_one_aside_and_does_not_resume_it(
+    change, reason, values, folder
+):
+    task, _, (note,) = claim(runs.prepare(values | change))
+    assert (task.done, task.evaluate) == (0, ["base", "trained"])
+    assert reason in note
+    (kept,) = map(RunFolder, folder.earlier.iterdir())
+    assert (kept.checkpoints / "iter_0000010").is_dir()
+    assert (kept.export / "model.safetensors").exists()
+    assert len(runs.column(kept, "step")) == 10
+    assert runs.column(folder, "step") == []
+
+
+def test_other_validation_data_is_evaluated_without_retraining(values, folder):
+    task = claim(runs.prepare(values | {"data.valid": values["data.train"]})).task
+    assert (task.done, task.evaluate) == (10, ["base", "trained"])
+    assert folder.export.exists()
+
+
+def test_auto_precision_stays_as_the_run_began(values, folder):
+    on_gpus = values | {"cluster.accelerator": "cuda"}
+    assert _plan(on_gpus).run.config.train.precision == "fp32"
+    assert _plan(on_gpus | {"train.lr": 1}).run.config.train.precision == "bf16"
+
+
+def test_a_half_made_export_is_not_taken_for_a_finished_one(values, folder):
+    folder.export.rename(folder.root / ".export.partial")
+    (folder.root / ".export.partial" / "model.safetensors").write_bytes(b"half")
+    assert not _plan(values).is_done("train")
+    runs.train(values)
+    assert (folder.export / "model.safetensors").stat().st_size > 100_000
+
+
+def test_data_edited_after_submission_is_refused_and_leaves_no_cache_entry(values, tmp_path):
+    path = tiny.write_rows(tmp_path / "rows.jsonl", tiny.chats(3, seed=5))
+    plan = _plan(values | {"data.train": path})
+    tiny.write_rows(path, tiny.chats(4, seed=5))
+    with pytest.raises(UserError, match="has changed since the job was submitted"):
+        preprocess.run(PreprocessTask(cache=plan.run.config.cache, data=plan.data))
+    assert not plan.run.train_data.entry.exists()
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [(None, 3), (2, 5), (0.1, 1)])
+def test_epochs_become_steps(epochs, steps, values):
+    run = runs.prepare(values | {"train.steps": None, "train.epochs": epochs})
+    assert identity.total_steps(run) == steps
+
+
+def test_what_the_model_cannot_take_is_refused_before_any_job(values, tmp_path):
+    windowed = tiny.model(tmp_path / "windowed", "mistral", sliding_window=128)
+    with pytest.raises(UserError, match="sliding_window of 128"):
+        _plan(values | {"model.path": windowed})
+    tiny.tokenizer(template=None).save_pretrained(tmp_path / "bare")
+    with pytest.raises(UserError, match=r"no chat template\. Set data\.chat_template"):
+        _plan(values | {"model.tokenizer": tmp_path / "bare"})
+    tiny.tokenizer(filler=50).save_pretrained(tmp_path / "large")
+    runs.prepare(values | {"model.tokenizer": tmp_path / "large"})
+    with pytest.raises(UserError, match="vocab_size is 263"):
+        _plan(values | {"model.tokenizer": tmp_path / "large"})
+
+
+def test_the_recorded_config_is_the_same_run_from_any_folder(values, tmp_path, monkeypatch):
+    monkeypatch.chdir(values["data.train"].parent)
+    plan = _plan(values | {"data.train": "train.jsonl"})
+    (tmp_path / "again.yaml").write_text(runs.loader.to_yaml(plan.recorded))
+    monkeypatch.chdir(tmp_path)
+    again = make_plan(load([tmp_path / "again.yaml"]), {"train"}, on_slurm=False)
+    assert again.marker("train") == plan.marker("train")

@@ -1,0 +1,62 @@
+import math
+import shutil
+import socket
+
+import pytest
+from mlflow import MlflowClient
+
+from nodewise.config.loader import to_yaml
+from nodewise.storage.files import append_line, write_text
+from nodewise.storage.run_folder import RunFolder
+from nodewise.tracking.follower import catch_up, send_unsent
+from nodewise.tracking.ledger import Ledger, Store
+from tests.support import runs
+
+
+@pytest.fixture
+def run(values):
+    secrets = {"cluster.env": {"HF_TOKEN": "hf_secret"}, "cluster.setup": ["echo " + "x" * 7000]}
+    run = runs.prepare(values | secrets)
+    runs.claim(run)
+    write_text(RunFolder(run.folder).config, to_yaml(run.config))
+    return run
+
+
+def _log(folder, steps):
+    for step in steps:
+        append_line(
+            folder.metrics, {"step": step, "time": 1.0, "train/loss": step, "pass@1": math.nan}
+        )
+
+
+def test_odd_values_are_sent_secrets_are_not_and_no_step_goes_twice(run):
+    folder, store = RunFolder(run.folder), Store.of(run.config)
+    _log(folder, range(1, 61))
+    send_unsent(folder, store)
+    assert Ledger(folder, store).unsent() == []
+
+    # A resume redoes the steps after its checkpoint, and the ledger is lost besides.
+    write_text(folder.metrics, "")
+    _log(folder, range(1, 71))
+    shutil.rmtree(folder.work / "tracking")
+    send_unsent(folder, store)
+
+    client = MlflowClient(store.uri)
+    (found,) = client.search_runs(["1"])
+    steps = [metric.step for metric in client.get_metric_history(found.info.run_id, "train/loss")]
+    assert sorted(steps) == list(range(1, 71))
+    assert math.isnan(found.data.metrics["pass_at_1"])
+    assert found.data.params["cluster.setup"].startswith('["echo xxx')
+    assert b"hf_secret" not in store.database.read_bytes()
+
+
+def test_a_server_that_is_down_is_a_warning_and_nothing_is_marked_as_sent(run, capsys):
+    folder = RunFolder(run.folder)
+    _log(folder, [1])
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        config = runs.loader.with_values(run.config, {"tracking.uri": uri})
+        catch_up(folder, config)
+    assert "MLflow is not up to date" in capsys.readouterr().err
+    assert len(Ledger(folder, Store.of(config)).unsent()) == 1
