@@ -18,8 +18,9 @@ from nodewise.training.model import Model
 from nodewise.training.trainer import Trainer
 
 
-def nodewise(work: Workload) -> Measurement:
+def nodewise(work: Workload, cuda_graphs: bool = True) -> Measurement:
     sizes = {"global_batch_size": len(work.steps[0]), "micro_batch_size": work.micro_batch_size}
+    sizes["cuda_graphs"] = cuda_graphs
     config = Config.model_validate({"model": {"path": "-"}, "data": {"train": "-"}, "train": sizes})
     architecture = read_architecture(work.model / "config.json")
     layout, device = layout_of(config, architecture), runtime.claim_device("cuda")
@@ -32,7 +33,7 @@ def nodewise(work: Workload) -> Measurement:
         trainer = Trainer(model, config, len(steps))
 
         def batch_of(step: int) -> Batch:
-            return make_batch(steps[step % len(steps)], layout, 0, model.token_multiple)
+            return make_batch(steps[step % len(steps)], layout, 0, trainer.token_multiple)
 
         next_batch = functools.partial(next, prefetched(batch_of, range(len(steps) + 1)))
         metrics = [trainer.step(next_batch) for _ in steps][WARM_UP_STEPS:]

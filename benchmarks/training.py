@@ -58,6 +58,7 @@ def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workloa
             lambda: workloads.gsm8k("Qwen2-0.5B, GSM8K, 256 rows", qwen, rows, tokenizer),
             {
                 "nodewise": ours,
+                "the same, without CUDA graphs": functools.partial(ours, cuda_graphs=False),
                 "TRL, sorted by length, Liger": trl(liger=True),
                 "TRL, padding-free, Liger": trl(padding_free=True, liger=True),
                 "TRL, padding-free, blocks compiled": trl(padding_free=True, compiled=True),

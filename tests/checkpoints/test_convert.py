@@ -55,6 +55,10 @@ def test_a_round_trip_keeps_every_dtype_and_byte_and_loads_alone(family, dtype, 
 
 def _stock_model_and_mbridge(source, checkpoint, device):
     """Uses none of nodewise's model code."""
+    import megatron.core.distributed.fsdp
+
+    # mbridge imports this name, which Megatron has dropped, for code that its mapping does not use.
+    megatron.core.distributed.fsdp.FullyShardedDataParallel = None
     from mbridge import AutoBridge
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel

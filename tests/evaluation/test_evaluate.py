@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -116,6 +117,6 @@ def test_gold_answers_are_right_and_other_rows_answers_are_not():
     answers = [json.loads(line)["answer"] for line in shared("gsm8k/test.jsonl").open()]
     finals = [answer.rpartition("#### ")[2].replace(",", "") for answer in answers]
     assert all(is_correct(f"That makes {f}.", a) for f, a in zip(finals, answers, strict=True))
-    assert [is_correct(a, b) for a, b in zip(answers, answers[1:], strict=False)] == [
-        a == b for a, b in zip(finals, finals[1:], strict=False)
+    assert [is_correct(a, b) for a, b in itertools.pairwise(answers)] == [
+        a == b for a, b in itertools.pairwise(finals)
     ]

@@ -109,9 +109,9 @@ def _validate(layers: Sequence[Layer]) -> Config:
                 variables = (earlier if isinstance(earlier, dict) else {}) | setting.value
                 setting = Setting(_as_text(variables), setting.origin)
             merged[key] = setting
-    tree = {"model": {}, "data": {}} | nested({key: s.value for key, s in merged.items()})
+    tree = nested({key: setting.value for key, setting in merged.items()})
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate({"model": {}, "data": {}, **tree})
     except ValidationError as error:
         between_keys = all(p["loc"][-1] in SECTIONS and len(p["loc"]) == 1 for p in error.errors())
         raise (_Conflict if between_keys else UserError)(_explain(error, merged)) from None

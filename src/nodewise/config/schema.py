@@ -132,6 +132,9 @@ class Train(Section):
     global_batch_size: int = result(8, "Samples in a step, over all ranks.", ge=1)
     micro_batch_size: int = layout(1, "Samples that a rank runs at once.", ge=1)
     packing: bool = layout(True, "Join a micro-batch's samples end to end, with no padding.")
+    cuda_graphs: bool = layout(
+        True, "Replay the layers from CUDA graphs where launching their kernels would be the limit."
+    )
     lr: float = result(1e-5, "The peak learning rate.", gt=0)
     min_lr: float = result(0.0, "The rate at the end of the decay.", ge=0)
     schedule: Literal["cosine", "linear", "constant"] = result("cosine", "How the rate decays.")

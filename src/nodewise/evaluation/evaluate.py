@@ -34,7 +34,8 @@ def evaluate(model: Model, run: RunSpec, target: Path) -> None:
     questions = samples.questions(settings.max_samples) if settings.max_new_tokens else []
     # Prompts of like length go together, which keeps the KV cache small.
     order = sorted(range(len(questions)), key=lambda number: len(questions[number].prompt))
-    stops, mine = stop_ids(run), {}
+    stops = stop_ids(run)
+    mine: dict[int, list[int]] = {}
     for numbers in itertools.batched(
         order[model.data_rank :: model.layout.data], settings.batch_size
     ):

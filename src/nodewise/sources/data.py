@@ -55,7 +55,8 @@ def _split_files(repository: hub.Repository, source: Source, usual: tuple[str, .
             return splits[split]
     raise UserError(
         f"{source.path} has no {source.split or usual[0]} split in {', '.join(SUFFIXES)} files."
-        f" Its splits are: {', '.join(splits) or 'none'}. Write {{path: {source.path}, split: ...}}."
+        f" Its splits are: {', '.join(splits) or 'none'}."
+        f" Write {{path: {source.path}, split: ...}}."
     )
 
 

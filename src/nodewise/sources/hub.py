@@ -25,7 +25,7 @@ class Repository(Spec):
     commit: str
     names: list[str]
     # The `configs` block of a data set's card, which says what files make up each split.
-    subsets: list[dict[str, Any]] = []
+    subsets: tuple[dict[str, Any], ...] = ()
 
     def folder(self, cache: Path) -> Path:
         return _home(self.kind, self.repo, cache) / self.commit
@@ -109,7 +109,7 @@ def _look_up(kind: Kind, repo: str, revision: str) -> Repository:
     card = info.card_data.to_dict() if kind == "dataset" and info.card_data else {}
     names = sorted(file.rfilename for file in info.siblings or [])
     return Repository(
-        kind=kind, repo=repo, commit=info.sha, names=names, subsets=card.get("configs") or []
+        kind=kind, repo=repo, commit=info.sha, names=names, subsets=card.get("configs") or ()
     )
 
 

@@ -1,4 +1,4 @@
-"""What has reached a store already. With it, a command that has nothing to send imports no MLflow."""
+"""What has reached a store, so that a command with nothing to send need not import MLflow."""
 
 import os
 from dataclasses import dataclass

@@ -17,9 +17,8 @@ _CUDNN_MULTIPLE = 1024
 
 def attend(q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
     """All are [tokens, heads, dim]; keys and values may have fewer heads."""
-    count = len(pack.lengths)
-    even = count * pack.longest == len(q)
-    flash = _has_flash(q.device, q.dtype, q.shape[-1])
+    count, even = len(pack.lengths), pack.is_even
+    flash = has_flash(q.device, q.dtype, q.shape[-1])
     if flash and even and pack.longest % _CUDNN_MULTIPLE == 0:
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_ANY_LENGTH], set_priority=True):
             return _batched(q, k, v, count)
@@ -51,7 +50,7 @@ def _batched(q: Tensor, k: Tensor, v: Tensor, count: int) -> Tensor:
 
 
 @functools.cache
-def _has_flash(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
+def has_flash(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
     return (
         device.type == "cuda"
         and dtype == torch.bfloat16

@@ -35,11 +35,11 @@ class _TorchOnCpu:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
-    def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.zeros(*args, **kwargs | {"device": "cpu"})
+    def zeros(self, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return torch.zeros(*args, **kwargs)
 
-    def tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.tensor(*args, **kwargs | {"device": "cpu"})
+    def tensor(self, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return torch.tensor(*args, **kwargs)
 
 
 def _literals() -> None:
@@ -62,7 +62,7 @@ def _type_names() -> None:
             return found.replace("torch.", "torch.cuda.")
         return found
 
-    torch.Tensor.type = named_as_cuda  # type: ignore[method-assign]
+    torch.Tensor.type = named_as_cuda  # type: ignore[method-assign, assignment]
 
 
 def _random_state() -> None:

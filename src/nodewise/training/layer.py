@@ -43,6 +43,9 @@ class Layer(TransformerLayer):
 
     def forward(self, hidden_states: Tensor, attention_mask: Pack, **_: Any) -> tuple[Tensor, None]:
         """Megatron hands `attention_mask` through untouched, so it carries the pack."""
+        if replay := attention_mask.replay:
+            first = self.layer_number == 1
+            return replay(hidden_states, attention_mask) if first else hidden_states, None
         if self.frozen:
             with torch.no_grad():
                 return self._run(hidden_states, attention_mask), None

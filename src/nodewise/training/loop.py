@@ -34,7 +34,7 @@ def train(model: Model, task: TrainTask) -> None:
         numbers = step_samples(step, config.train.global_batch_size, len(samples), config.seed)
         chosen = [samples[number] for number in numbers]
         return make_batch(
-            chosen, model.layout, model.data_rank, model.token_multiple, config.train.packing
+            chosen, model.layout, model.data_rank, trainer.token_multiple, config.train.packing
         )
 
     steps = range(task.done + 1, (task.stop_after or task.steps) + 1)

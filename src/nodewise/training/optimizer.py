@@ -33,7 +33,7 @@ class Optimizer:
 
     def __init__(self, model: Model, train: Train, total_steps: int, overlap: bool) -> None:
         self._model, self._clip = model, train.clip_grad
-        self._overlap = overlap and model.layout.data > 1
+        self.overlaps = overlap and model.layout.data > 1
         self.chunks = self._wrap_for_data_parallel()
         settings = OptimizerConfig(
             optimizer="adam",
@@ -46,7 +46,7 @@ class Optimizer:
             bf16=model.dtype == torch.bfloat16,
             params_dtype=model.dtype,
             use_distributed_optimizer=True,
-            overlap_param_gather=self._overlap,
+            overlap_param_gather=self.overlaps,
         )
         self._megatron = get_megatron_optimizer(
             settings, self.chunks, use_gloo_process_groups=False
@@ -77,8 +77,8 @@ class Optimizer:
         settings = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
-            overlap_grad_reduce=self._overlap,
-            overlap_param_gather=self._overlap,
+            overlap_grad_reduce=self.overlaps,
+            overlap_param_gather=self.overlaps,
         )
         chunks = [
             DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
@@ -87,7 +87,7 @@ class Optimizer:
         config.finalize_model_grads_func = lambda chunks, _tokens, **options: finalize_model_grads(
             chunks, None, **options
         )
-        if self._overlap:
+        if self.overlaps:
             pauses = [chunk.no_sync for chunk in chunks]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         return chunks
@@ -125,12 +125,12 @@ class Optimizer:
         """Every rank has the current weights, and running the model gathers none."""
         self.finish()
         yield
-        for chunk in self.chunks if self._overlap else ():
+        for chunk in self.chunks if self.overlaps else ():
             chunk.enable_forward_pre_hook()
 
     def finish(self) -> None:
         """Gather the last update's weights, and leave the model fit for use without us."""
-        for chunk in self.chunks if self._overlap else ():
+        for chunk in self.chunks if self.overlaps else ():
             chunk.disable_forward_pre_hook()
 
     def owned(self) -> Iterator[Owned]:

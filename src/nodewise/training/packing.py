@@ -1,7 +1,7 @@
 """Micro-batches: sequences joined end to end, and shared out evenly by their tokens."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -34,10 +34,16 @@ class Pack:
     cache: Cache | None = None
     # The cosine and sine of each token's rotary angles, which the model fills in.
     rotation: tuple[Tensor, Tensor] | None = None
+    # Runs all layers at once, in place of their own code.
+    replay: "Callable[[Tensor, Pack], Tensor] | None" = None
 
     @cached_property
     def longest(self) -> int:
         return max(self.lengths)
+
+    @cached_property
+    def is_even(self) -> bool:
+        return len(self.lengths) * self.longest == len(self)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -14,6 +14,7 @@ from nodewise.models.flops import peak_flops, step_flops
 from nodewise.training import runtime
 from nodewise.training.batches import Batch
 from nodewise.training.clock import Clock
+from nodewise.training.graphs import GRAPH_MULTIPLE, LayerGraphs
 from nodewise.training.head import Head
 from nodewise.training.model import Model
 from nodewise.training.optimizer import Optimizer
@@ -30,6 +31,10 @@ class Trainer:
             model.train_only_last(self._trained_layers)
         model.recompute(config.parallel.recompute, config.parallel.recompute_layers)
         self.optimizer = Optimizer(model, config.train, total_steps, config.parallel.overlap)
+        wanted = config.train.cuda_graphs and config.parallel.recompute == "none"
+        self._graphs = LayerGraphs(model) if wanted and LayerGraphs.can_run(model) else None
+        # A pack's length must be a multiple of this.
+        self.token_multiple = GRAPH_MULTIPLE if self._graphs else model.token_multiple
         self._clock = model.config.timers = Clock(model.device)
         on_tensor_cores = model.device.type == "cuda" and model.dtype == torch.bfloat16
         self._peak = peak_flops(torch.cuda.get_device_name()) if on_tensor_cores else None
@@ -55,6 +60,10 @@ class Trainer:
         """Returns this rank's share of the mean loss over the `targets` tokens of all ranks."""
         model, scale = self.model, 1 / max(1, targets)
         unused_count = torch.zeros((), dtype=torch.int, device=model.device)
+        # Overlapped traffic is driven by hooks on the first and last passes; a replay runs none.
+        for pack in packs[1:-1] if self.optimizer.overlaps else packs:
+            if self._graphs and self._graphs.takes(pack):
+                pack.replay = self._graphs.replay
 
         def forward(waiting: Iterator[Pack], chunk: Any) -> tuple[Tensor, Any]:
             pack = next(waiting)

@@ -28,6 +28,7 @@ def run_study(plan: Plan, board: StatusBoard) -> None:
     study = _open_study(plan, sweep.identity, board)
     trials = records.read_trials(folder)
     search = Search(sweep, folder.sweep / "optuna.journal", study.maximize, config.seed)
+    finished = False
     try:
         while True:
             _close_interrupted(trials, folder)
@@ -43,9 +44,9 @@ def run_study(plan: Plan, board: StatusBoard) -> None:
         if all(trial.value is None for trial in trials):
             cause = f"The last: {trials[-1].reason}" if trials else "No point tried was valid."
             raise NodewiseError(f"no trial succeeded. {cause}\nLogs: {folder.trials}")
-        study.status = "finished"
+        finished = True
     finally:
-        study.status = "failed" if study.status == "running" else study.status
+        study.status = "finished" if finished else "failed"
         _close_interrupted(trials, folder)
         records.write_results(folder, study, trials)
 
