@@ -50,6 +50,11 @@ class ModelSpec(Spec):
     architecture: Architecture
 
 
+# Training takes `all` rows of its files, or those `kept` when it shares them with validation.
+# Validation takes those `held_out`, or all of its `own` files.
+Rows = Literal["all", "kept", "held_out", "own"]
+
+
 class DataSpec(Spec):
     """One side of the data, training or validation, and the cache entry of its tokens."""
 
@@ -59,8 +64,7 @@ class DataSpec(Spec):
     tokenizer: TokenizerSpec
     method: Literal["sft", "pretrain"]
     max_length: int
-    # Which rows of the files belong to this side, when one set of files serves both.
-    rows: Literal["all", "kept", "held_out"]
+    rows: Rows
     valid_share: float
 
 

@@ -31,6 +31,7 @@ def test_a_real_model_trains_on_gsm8k_across_two_nodes_as_it_was_submitted(lab):
     # The login host has the model in its Hugging Face cache. The nodes are given an empty one.
     snapshot = smollm()
     stored = lab.home / ".cache" / "huggingface" / "hub" / snapshot.parents[1].name
+    lab.ask("mkdir", "-p", stored.parent)
     shutil.copytree(snapshot, stored / "snapshots" / snapshot.name)
     shutil.copytree(snapshot.parents[1] / "refs", stored / "refs")
     values = {
@@ -165,8 +166,11 @@ def test_gpus_are_asked_for_by_the_partition_and_each_launcher_sees_all_of_its_n
         "gres:gpu:3",
         "00:30:00",
     )
+    assert lab.jobs()[-1]["CPUs/Task"] == "12"
     logs = sorted((lab.home / "my results" / "gpus" / "logs").glob("train-node*.log"))
-    assert [log.read_text().count("CUDA_VISIBLE_DEVICES=0,1,2 ") for log in logs] == [1, 1]
+    assert [
+        log.read_text().count("SLURM_CPUS_PER_TASK=12, CUDA_VISIBLE_DEVICES=0,1,2 ") for log in logs
+    ] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,18 @@ def test_with_pad_equal_to_eos_every_answer_of_gsm8k_trains_its_end_token(tokeni
     assert _trained_text(folder, tokenizer) == [samples.questions(1)[0].reference + "<|im_end|>"]
 
 
+def test_columns_that_go_unused_are_reported(tokenise):
+    summary = Samples(tokenise([{"context": "c", "question": "q", "answer": "a"}])).summary
+    assert summary.warnings() == ["the model does not see the columns context"]
+
+
+def test_the_first_validation_samples_come_from_every_file(values, tmp_path):
+    rows = [[{"question": "q", "answer": name}] * count for name, count in (("a", 5), ("b", 2))]
+    files = [str(tiny.write_rows(tmp_path / f"{n}.jsonl", own)) for n, own in enumerate(rows)]
+    samples = Samples(runs.prepare(values | {"data.valid": files}).valid_data.entry)
+    assert "".join(question.reference for question in samples.questions(9)) == "ababaaa"
+
+
 def test_an_end_token_inside_an_answer_does_not_end_it(tokenise):
     folder = tokenise([{"question": "q", "answer": "a<|end|>b"}])
     assert _trained_text(folder, tiny.tokenizer()) == ["a<|end|>b<|end|>"]
@@ -144,7 +156,7 @@ def test_rows_with_no_target_left_are_dropped_and_counted(tokenise):
     ]
     found = Samples(tokenise(rows, data__max_length=40)).summary
     assert (found.rows, found.kept, found.truncated, found.dropped_no_target) == (4, 2, 1, 2)
-    with pytest.raises(UserError, match=r"none of the 4 rows .* raise it to at least 25"):
+    with pytest.raises(UserError, match=r"none of the 4 rows .* raise it to at least 24"):
         tokenise(rows, data__max_length=8)
 
 

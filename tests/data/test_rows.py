@@ -44,6 +44,14 @@ def test_parquet_gives_what_json_gives(tmp_path):
     assert _turns(tmp_path / "rows.parquet") == _turns(tiny.write_rows(tmp_path / "r.jsonl", rows))
 
 
+def test_parquet_tool_calls_do_not_gain_each_others_arguments(tmp_path):
+    calls = [[{"function": {"name": "f", "arguments": {name: 1}}}] for name in "xy"]
+    rows = [{"messages": [{"role": "assistant", "tool_calls": call}]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    found = read_rows([tmp_path / "rows.parquet"], "sft")
+    assert [row.messages[0]["tool_calls"] for row in found] == calls
+
+
 def test_alpaca_with_system_history_and_input(tmp_path):
     row = {"system": "s", "history": [["q0", "a0"]], "instruction": "q", "input": "i", "output": 7}
     assert _turns(tiny.write_rows(tmp_path / "rows.json", [row])) == [
@@ -74,6 +82,8 @@ def test_a_text_file_is_one_document_with_nothing_lost():
         ("a.json", json.dumps(ROWS)[:-1], "expected ','"),
         ("a.jsonl", LINES + '{"question": "x"}', "a.jsonl:4: no known format has the columns"),
         ("a.jsonl", '{"question": "x", "answer": [1]}', "`answer` must be text"),
+        ("a.jsonl", '{"text": "t", "question": "x", "answer": null}', "`answer` must be text"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "weight": 0}]}', "`weight`"),
         ("a.jsonl", '{"question": "x", "answer": NaN}', "`answer` must be text"),
         ("a.jsonl", '{"question": "x", "answer": "\\ud83d"}', "half of a Unicode character"),
         ("a.jsonl", '{"messages": [{"role": "bot"}]}', "message 1 needs a `role`"),

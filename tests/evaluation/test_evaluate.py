@@ -104,6 +104,7 @@ def test_a_padded_id_is_never_generated_even_if_every_real_logit_is_below_zero(v
         (r"so \boxed{\frac{1}{2}}.", r"Thus $\boxed{\frac{1} {2}}$", True),
         (r"\boxed{\frac{1}{3}}", r"\boxed{\frac{1}{2}}", False),
         ("The sum is 42.", "42", True),
+        ("<think>41?</think> 42", "<think>\n\n</think>\n\n42", True),
         (" paris. ", "Paris", True),
         ("Not Paris", "Paris", False),
         ("2001-02-03", "1999-02-03", False),

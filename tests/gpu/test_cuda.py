@@ -109,8 +109,12 @@ def test_two_ranks_give_one_ranks_losses_and_one_rank_resumes_them(case, on_gpu)
 @pytest.mark.parametrize("keys", [layout(), layout(data=2, train__micro_batch_size=1)], ids=str)
 def test_replayed_layers_give_the_gradients_and_losses_of_launched_ones(keys, on_gpu, wider):
     on_gpu |= keys | {"model.path": wider["qwen3"], "train.adam_beta1": 0, "train.clip_grad": 0}
-    found = [runs.train(on_gpu | {"name": str(on), "train.cuda_graphs": on}) for on in (True, False)]
-    assert runs.column(found[0], "train/loss") == approx(runs.column(found[1], "train/loss"), rel=2**-8)
+    found = [
+        runs.train(on_gpu | {"name": str(on), "train.cuda_graphs": on}) for on in (True, False)
+    ]
+    assert runs.column(found[0], "train/loss") == approx(
+        runs.column(found[1], "train/loss"), rel=2**-8
+    )
     # With a beta of 0, Adam's moment is the last gradient.
     replayed, launched = (runs.read_checkpoint(f.checkpoints / "iter_0000010") for f in found)
     for key in (key for key in launched if ".exp_avg." in key):

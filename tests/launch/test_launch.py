@@ -82,6 +82,8 @@ def test_ranks_that_are_too_few_refuse_to_train_apart():
         ({"nodes": 3}, "cluster.nodes asks for 3, but partition gpu offers at most 2"),
         ({"devices_per_node": 8}, "8 GPUs a node"),
         ({"time": "2:00:00"}, "120 minutes, but partition gpu offers at most 60"),
+        ({"sbatch_args": "--output=x.log"}, "leave out --output"),
+        ({"gres": "gpu:a100-80g:1"}, "with no hyphen"),
         ({"mem": "1T"}, "cluster.mem asks for 1048576 MB"),
         ({"sbatch_args": ["--exclusive --time=5"]}, "set cluster.time for --time"),
     ],

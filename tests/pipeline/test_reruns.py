@@ -94,6 +94,36 @@ def test_auto_precision_stays_as_the_run_began(values, folder):
     assert _plan(on_gpus | {"train.lr": 1}).run.config.train.precision == "bf16"
 
 
+def test_a_fresh_run_does_not_inherit_the_precision_of_a_trial_on_the_cpu(values, folder):
+    longer = values | {"cluster.accelerator": "cuda", "train.steps": 5000}
+    assert _plan(longer).run.config.train.precision == "bf16"
+    assert _plan(longer | {"train.decay_steps": 10}).run.config.train.precision == "fp32"
+
+
+def test_a_run_cannot_start_from_the_results_that_it_would_replace(values, folder):
+    with pytest.raises(UserError, match="Give the new run another name"):
+        _plan(values | {"model.path": folder.export})
+
+
+def test_a_later_steps_export_does_not_stand_for_an_earlier_checkpoint(values, folder):
+    (folder.checkpoints / "iter_0000010").rename(folder.checkpoints / "iter_0000005")
+    task = claim(runs.prepare(values | {"train.steps": 5, "train.decay_steps": 10})).task
+    assert (task.done, task.evaluate, folder.export.exists()) == (5, ["trained"], False)
+
+
+def test_a_finished_run_without_its_checkpoints_keeps_its_metrics(values, folder):
+    identity.read_state(folder).model_copy(update={"status": "finished"}).save(folder)
+    shutil.rmtree(folder.checkpoints)
+    assert "checkpoints are gone" in claim(runs.prepare(values | {"eval.max_samples": 2})).notes[0]
+    assert len(runs.column(RunFolder(next(folder.earlier.iterdir())), "step")) == 10
+
+
+def test_the_same_bytes_read_as_another_kind_of_file_are_other_data(values, tmp_path):
+    copies = [tiny.write_rows(tmp_path / name, [{"text": "a"}]) for name in ("a.txt", "a.jsonl")]
+    keys = ({"train.method": "pretrain", "data.train": path, "data.valid": path} for path in copies)
+    assert len({_plan(values | own).run.train_data.key for own in keys}) == 2
+
+
 def test_a_half_made_export_is_not_taken_for_a_finished_one(values, folder):
     folder.export.rename(folder.root / ".export.partial")
     (folder.root / ".export.partial" / "model.safetensors").write_bytes(b"half")

@@ -14,6 +14,7 @@ from nodewise.pipeline import stages
 from nodewise.pipeline.plan import make_plan
 from nodewise.pipeline.status import StatusBoard
 from nodewise.sources import demo
+from nodewise.storage.files import write_text
 from tests.support import runs
 
 COMMIT = "c" * 40
@@ -33,7 +34,9 @@ def hub(tiny_model, tmp_path, monkeypatch):
     repositories = {
         "models/org/tiny": {file.name: file.read_bytes() for file in tiny_model("llama").iterdir()},
         "datasets/org/carded": dict.fromkeys([*parts, "main/train-1.jsonl"], ROW),
-        "datasets/org/plain": dict.fromkeys(["README.md", "train.jsonl", "dev.jsonl"], ROW),
+        "datasets/org/plain": dict.fromkeys(
+            ["train.jsonl", "train.txt", "dev.jsonl", "train_dev_ids.json"], ROW
+        ),
     }
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -97,9 +100,23 @@ def test_a_model_and_a_data_set_are_pinned_fetched_and_then_need_no_hub(hub, val
     assert json.loads((run.train_data.entry / "summary.json").read_text())["rows"] == 2
 
 
+def test_a_partial_local_copy_serves_only_while_the_hub_does_not(hub, values, tmp_path):
+    stored = tmp_path / "empty" / "models--org--tiny"
+    write_text(stored / "refs" / "main", COMMIT)
+    write_text(
+        stored / "snapshots" / COMMIT / "config.json",
+        hub["models/org/tiny"]["config.json"].decode(),
+    )
+    files = hub.pop("models/org/tiny")
+    with pytest.raises(UserError, match="has no weights"):
+        _plan(values, tmp_path, model__path="org/tiny")
+    hub["models/org/tiny"] = files
+    assert _plan(values, tmp_path, model__path="org/tiny").run.model.commit == COMMIT
+
+
 def test_without_a_card_splits_are_found_by_file_name(hub, values, tmp_path):
     run = _plan(values, tmp_path, data__train="org/plain", data__valid="org/plain").run
-    assert [d.files[0].hub.name for d in (run.train_data, run.valid_data)] == [
+    assert [f.hub.name for d in (run.train_data, run.valid_data) for f in d.files] == [
         "train.jsonl",
         "dev.jsonl",
     ]

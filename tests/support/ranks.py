@@ -55,7 +55,7 @@ def _rank(rank, folder, world, accelerator, function, arguments):
         runtime.join(device, torch.distributed.FileStore(str(folder / "store"), world), rank, world)
         result = function(*arguments, device)
         if torch.distributed.is_initialized():
-            torch.distributed.barrier()
+            runtime.leave()
         (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
     except BaseException:
         (folder / f"partial-{rank}").write_text(traceback.format_exc())

@@ -57,6 +57,11 @@ def test_a_server_that_is_down_is_a_warning_and_nothing_is_marked_as_sent(run, c
         closed.bind(("127.0.0.1", 0))
         uri = f"http://127.0.0.1:{closed.getsockname()[1]}"
         config = runs.loader.with_values(run.config, {"tracking.uri": uri})
-        catch_up(folder, config)
+        catch_up(folder, Store.of(config))
     assert "MLflow is not up to date" in capsys.readouterr().err
     assert len(Ledger(folder, Store.of(config)).unsent()) == 1
+
+
+def test_a_relative_store_lies_where_the_command_was_typed(values, tmp_path):
+    config = runs.config_of(values | {"tracking.uri": "sqlite:///my.db"})
+    assert Store.of(config, tmp_path).uri == f"sqlite:///{tmp_path}/my.db"

@@ -31,6 +31,10 @@ def test_megatron_still_wants_apex_to_accumulate_gradients():
     assert "import fused_weight_gradient_mlp_cuda" in inspect.getsource(compat.layers)
 
 
+def test_megatron_still_adds_a_bias_in_a_pass_of_its_own():
+    assert "output = output + bias" in inspect.getsource(compat.layers)
+
+
 def _collectives_of_one_replica(run, device):
     from tests.training.test_loss import _trainer
 

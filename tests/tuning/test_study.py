@@ -6,7 +6,8 @@ import pytest
 from pytest import approx
 
 from nodewise.config import loader
-from nodewise.errors import UserError
+from nodewise.errors import NodewiseError, UserError
+from nodewise.launch.failures import LaunchFailed, from_exception
 from nodewise.pipeline.plan import make_plan
 from nodewise.pipeline.status import StatusBoard
 from nodewise.ranks.train import run_in_group
@@ -83,6 +84,21 @@ def test_an_interrupted_study_resumes_and_its_best_feeds_a_run(values, sweep):
     assert sweep(values)[2] == []
 
 
+def test_points_that_failed_for_the_clusters_sake_are_tried_again(
+    values, sweep, monkeypatch, tmp_path
+):
+    values |= {"sweep.space": {"train.micro_batch_size": [8]}, "sweep.steps": 3}
+    runs.prepare(values)
+
+    def launch(*_):
+        raise LaunchFailed(from_exception(ImportError("no torch")), tmp_path)
+
+    monkeypatch.setattr(study, "launch", launch)
+    with pytest.raises(NodewiseError, match=r"no trial succeeded.*no torch"):
+        study.run_study(_plan(values), StatusBoard(tmp_path, "sweep"))
+    assert [row["state"] for row in sweep(values)[1]] == ["FAIL", "COMPLETE"]
+
+
 def test_a_sweep_on_quality_may_vary_the_data_and_scores_what_a_run_would(values, sweep):
     space = {"train.lr": [1e-5, 5e-3], "data.max_length": [90, 300]}
     values |= {"sweep.space": space, "sweep.objective": "eval/loss", "train.steps": 4}
@@ -106,6 +122,7 @@ def test_a_sweep_on_quality_may_vary_the_data_and_scores_what_a_run_would(values
         ({"train.lrr": [1]}, r"Did you mean train\.lr"),
         ({"train.lr": ["fast"]}, r"sweep\.space: train\.lr: must be a valid number"),
         ({"cluster.partition": ["a"]}, "cannot differ"),
+        ({"train.precision": ["auto"]}, "cannot be auto"),
         ({"train.lr": []}, r"sweep\.space"),
         ({"parallel.tensor": [3, 4]}, r"no point of sweep\.space can run.*Use 1 or 2"),
         ({"cluster.nodes": [2]}, "more nodes or devices"),

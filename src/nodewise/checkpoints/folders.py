@@ -71,10 +71,8 @@ def copy_files(names: Sequence[str], source: Path, target: Path) -> None:
 
 
 def is_megatron(folder: Path) -> bool:
-    return (
-        (folder / TRACKER).exists()
-        or ((folder / "metadata.json").exists()
-        and ((folder / ".metadata").exists()))
+    return (folder / TRACKER).exists() or (
+        (folder / "metadata.json").exists() and ((folder / ".metadata").exists())
     )
 
 

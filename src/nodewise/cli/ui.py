@@ -14,8 +14,8 @@ from nodewise.tracking.ledger import NO_TELEMETRY, Store
 
 def serve(files: Sequence[Path], overrides: Sequence[str], port: int) -> None:
     config = load_config(files, overrides)
-    catch_up(RunFolder(config.results_dir / config.name), config)
     store = Store.of(config)
+    catch_up(RunFolder(config.results_dir / config.name), store)
     if store.uri.startswith(("http://", "https://")):
         print("These results are on the tracking server that tracking.uri names. Open it there.")
         return

@@ -3,6 +3,7 @@
 A default is part of the stored format: runs are identified by the keys that differ from it.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +52,12 @@ def _valid_size(text: str) -> str:
     return text
 
 
+def _valid_path(text: str) -> str:
+    if "\0" in text or os.path.expanduser(text).startswith("~"):  # noqa: PTH111
+        raise ValueError("is not a path here. For your home folder, start it with ~/")
+    return text
+
+
 def _valid_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w.+-]*", text) or text in ("cache", "mlflow.db", "mlartifacts"):
         raise ValueError("must be letters, digits and . _ + - only, and not `cache`; try my-run")
@@ -74,8 +81,11 @@ def _as_source(value: Any) -> Any:
 
 Time = Annotated[str, AfterValidator(_valid_time)]
 Size = Annotated[str, AfterValidator(_valid_size)]
+PathOrId = Annotated[str, Field(min_length=1), AfterValidator(_valid_path)]
 Lines = Annotated[list[str], BeforeValidator(_as_list)]
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Location = Annotated[
+    Path, AfterValidator(lambda path: Path(_valid_path(str(path))).expanduser().resolve())
+]
 
 
 class Section(BaseModel):
@@ -85,23 +95,29 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation != bool:  # noqa: E721
+    def _no_surprising_conversion(cls, value: Any, info: ValidationInfo) -> Any:
+        kind: Any = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind is not bool:
             raise ValueError("is not a switch, so it cannot be true or false")
+        cells = value.values() if isinstance(value, dict) and kind == dict[str, str] else [value]
+        if kind in (str, str | None, dict[str, str]) and any(isinstance(c, float) for c in cells):
+            raise ValueError("would lose digits if read as a number, so put it in quotes")
         return value
 
 
 class Model(Section):
-    path: str = result(..., "A hub id, a Hugging Face folder or an mcore checkpoint.", min_length=1)
+    path: PathOrId = result(..., "A hub id, a Hugging Face folder or an mcore checkpoint.")
     revision: str | None = result(None, "A hub branch, tag or commit. Default: `main`, pinned.")
     init: Literal["pretrained", "random"] = result(
         "pretrained", "`random` draws the weights from `config.json` and `seed`."
     )
-    tokenizer: str | None = result(None, "A hub id or folder, if not the model's own tokenizer.")
+    tokenizer: PathOrId | None = result(
+        None, "A hub id or folder, if not the model's own tokenizer."
+    )
 
 
 class Source(Section):
-    path: str = Field(min_length=1)
+    path: PathOrId
     subset: str | None = None
     split: str | None = None
     revision: str | None = None
@@ -205,10 +221,11 @@ class Cluster(Section):
     mem: Size | None = layout(None, "Memory on each node. Default: sized to the model.")
     cpus_per_node: int | None = layout(None, "Cores on each node. Default: 4 a rank.", ge=1)
     cpu_time: Time | None = layout(None, "As `time`, for the CPU jobs. Default: up to 4 hours.")
+    cpu_qos: str | None = layout(None, "The QoS of the CPU jobs. Default: `qos`.")
     cpu_mem: Size | None = layout(None, "As `mem`, for the CPU jobs.")
     sbatch_args: Lines = layout([], "More `sbatch` options for training and sweeps.")
     setup: Lines = layout([], "Shell lines run on each node first, such as `module load`.")
-    python: str | None = layout(
+    python: PathOrId | None = layout(
         None, "The ranks' interpreter, looked up after `setup`. Default: the submitter's."
     )
     env: Annotated[dict[str, str], AfterValidator(_valid_variables)] = layout(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +22,15 @@ class Chat(NamedTuple):
     where: str
     messages: list[Message]
     tools: list[Any] | None = None
+    # The columns that the format has no use for.
+    unused: Set[str] = frozenset()
 
 
 class Text(NamedTuple):
     where: str
     text: str
     ends_document: bool = True
+    unused: Set[str] = frozenset()
 
 
 Row = Chat | Text
@@ -50,21 +53,23 @@ def _row(record: Record, method: str) -> Row:
         return Text(where, value.text, value.last)
     if not isinstance(value, dict):
         raise ValueError(f"a row must be an object with named fields, not {value!r:.40}")
-    row = {str(name).strip().lower(): cell for name, cell in value.items() if cell is not None}
-    build = next((f for columns, f in _CHAT_FORMATS.items() if row.keys() >= set(columns)), None)
-    if "text" in row and (method == "pretrain" or build is None):
-        return Text(where, _string(row["text"], "text"))
-    if build is None:
+    row = {str(name).strip().lower(): cell for name, cell in value.items()}
+    columns = next((columns for columns in _CHAT_FORMATS if row.keys() >= set(columns)), None)
+    if "text" in row and (method == "pretrain" or columns is None):
+        return Text(where, _string(row["text"], "text"), unused=row.keys() - {"text"})
+    if columns is None:
         known = "; ".join(" + ".join(columns) for columns in [*_CHAT_FORMATS, ("text",)])
         raise ValueError(
             f"no known format has the columns {', '.join(row) or '(none)'}. Use one of: {known}"
         )
     if method == "pretrain":
         raise ValueError("pretraining needs a `text` column. For chats, set train.method: sft")
-    messages = build(row)
+    messages = _CHAT_FORMATS[columns](row)
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _string(row["system"], "system")})
-    return Chat(where, messages, _decoded(row.get("tools"), "tools") or None)
+    optional = ("system", "tools", *(("input", "history") if "instruction" in columns else ()))
+    tools = _decoded(row.get("tools"), "tools") or None
+    return Chat(where, messages, tools, unused=row.keys() - {*columns, *optional})
 
 
 def _string(cell: Any, name: str) -> str:
@@ -96,7 +101,9 @@ def _messages(row: dict[str, Any]) -> list[Message]:
     for number, given in enumerate(_decoded(row["messages"], "messages") or [], start=1):
         if not isinstance(given, dict) or given.get("role") not in _ROLES:
             raise ValueError(f"message {number} needs a `role` of {', '.join(_ROLES)}")
-        # Parquet gives every message every field, as null, and templates test for presence.
+        if given.get("weight") not in (None, 1) or given.get("loss") not in (None, True):
+            raise ValueError(f"message {number} has a `weight` or `loss`, which is not implemented")
+        # Templates test whether a field is present, not whether it is null.
         message = {name: cell for name, cell in given.items() if cell is not None}
         content = message.get("content", "" if message.get("tool_calls") else None)
         messages.append(message | {"content": _string(content, f"message {number}'s content")})
@@ -111,7 +118,11 @@ def _alpaca(row: dict[str, Any]) -> list[Message]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise ValueError("`history` must be a list of [question, answer] pairs")
         messages += _exchange(*(_string(cell, "history") for cell in pair))
-    parts = [_string(row.get(name, ""), name) for name in ("instruction", "input")]
+    extra = row.get("input")
+    parts = [
+        _string(row["instruction"], "instruction"),
+        _string("" if extra is None else extra, "input"),
+    ]
     return messages + _exchange("\n".join(filter(None, parts)), _string(row["output"], "output"))
 
 

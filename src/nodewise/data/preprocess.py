@@ -22,14 +22,20 @@ from nodewise.specs import DataSpec
 from nodewise.storage.files import write_json
 
 _BATCH_ROWS = 1024
+_UNUSED_LISTED = 20
+_FILES_AT_ONCE = 64
 
 
 def preprocess(spec: DataSpec, folder: Path) -> summary.DataSummary:
     def read() -> Iterator[Row]:
-        return read_rows([file.path for file in spec.files], spec.method)
+        files = [read_rows([file.path], spec.method) for file in spec.files]
+        if spec.rows in ("all", "kept") or len(files) > _FILES_AT_ONCE:
+            return itertools.chain(*files)
+        # Evaluation takes the first samples, so the files take turns.
+        return (row for turn in itertools.zip_longest(*files) for row in turn if row)
 
     rows = read()
-    if spec.rows != "all":
+    if spec.rows in ("kept", "held_out"):
         rows = split_rows(read, spec.valid_share, held_out=spec.rows == "held_out")
     with contextlib.ExitStack() as stack:
         writer = _Writer(spec, folder, stack)
@@ -82,6 +88,8 @@ class _Writer:
         # A template writes its own BOS, so the tokenizer must not add a second.
         encodings = self._backend.encode_batch([p.text for p in parts], add_special_tokens=False)
         self._found.rows += len(rows)
+        unused = set(self._found.unused_columns).union(*(row.unused for row in rows))
+        self._found.unused_columns = sorted(unused)[:_UNUSED_LISTED]
         for part, encoding in zip(parts, encodings, strict=True):
             if isinstance(part, Rendered):
                 self._add_chat(part, encoding)

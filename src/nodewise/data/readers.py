@@ -29,8 +29,12 @@ class TextPiece(NamedTuple):
     last: bool
 
 
+def kind_of(path: Path) -> str:
+    return {".parquet": "parquet", ".txt": "text"}.get(path.suffix.lower(), "json")
+
+
 def read_records(path: Path) -> Iterator[Record]:
-    reader = {".parquet": _parquet, ".txt": _text}.get(path.suffix.lower(), _json)
+    reader = {"parquet": _parquet, "text": _text, "json": _json}[kind_of(path)]
     if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{path}: cannot read this kind of file. Use {', '.join(SUFFIXES)}.")
     empty = True
@@ -149,6 +153,15 @@ def _parquet(path: Path) -> Iterator[Record]:
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
             for row in batch.to_pylist():
                 number += 1
-                yield Record(f"{path}, row {number}", row)
+                yield Record(f"{path}, row {number}", {k: _own_fields(v) for k, v in row.items()})
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path}: not a readable Parquet file: {error}") from None
+
+
+def _own_fields(cell: Any) -> Any:
+    """Parquet gives each object the fields of all others in its column, as nulls."""
+    if isinstance(cell, list):
+        return [_own_fields(item) for item in cell]
+    if isinstance(cell, dict):
+        return {name: _own_fields(item) for name, item in cell.items() if item is not None}
+    return cell

@@ -22,6 +22,7 @@ class DataSummary(BaseModel):
     truncated: int = 0
     dropped_no_target: int = 0
     lost_reasoning: int = 0
+    unused_columns: list[str] = []
     tokens: int = 0
     largest_id: int = 0
     # The ids that end an answer.
@@ -41,7 +42,10 @@ class DataSummary(BaseModel):
             "were dropped, with no answer token left to learn": self.dropped_no_target,
             "have reasoning that the chat template leaves out": self.lost_reasoning,
         }
-        return [f"{n:,} of {self.rows:,} rows {what}" for what, n in counts.items() if n]
+        found = [f"{n:,} of {self.rows:,} rows {what}" for what, n in counts.items() if n]
+        if self.unused_columns:
+            found.append(f"the model does not see the columns {', '.join(self.unused_columns)}")
+        return found
 
 
 def read_summary(entry: Path) -> DataSummary:

@@ -8,6 +8,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\
 
 def is_correct(completion: str, reference: str) -> bool:
     """A reference with a final answer is graded on that alone; any other on its whole text."""
+    completion, reference = (text.rpartition("</think>")[2] for text in (completion, reference))
     expected = _final_answer(reference)
     if expected is None and not _NUMBER.fullmatch(reference.strip()):
         return _plain(completion) == _plain(reference)

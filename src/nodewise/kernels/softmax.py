@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK, _WARPS = 16384, 32
+_BLOCK, _WARPS = 4096, 8
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def _softmax(
         total = tl.load(totals + number)
     if GRADIENT:
         target, weight = tl.load(targets + number), tl.load(weights + number)
-        # Backwards, so that the blocks just read are still in the L2 cache.
+        # Backwards, so that the blocks read last may still be in the L2 cache.
         for start in range((WIDTH - 1) // BLOCK * BLOCK, -1, -BLOCK):
             column = start + tl.arange(0, BLOCK)
             x = tl.load(row + column, column < WIDTH, 0.0).to(tl.float32)

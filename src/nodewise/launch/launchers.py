@@ -52,13 +52,15 @@ class Slurm:
             raise UserError(
                 f"cluster.nodes is {cluster.nodes}, but the job has {len(self._hosts)} node(s)."
             )
+        # Since Slurm 22.05, srun does not inherit the cores that sbatch asked for.
+        cpus = cluster.cpus_per_node or os.environ.get("SLURM_CPUS_PER_TASK")
         arguments = [
             "srun",
             f"--nodes={cluster.nodes}",
             f"--ntasks={cluster.nodes}",
             "--ntasks-per-node=1",
             f"--nodelist={','.join(self._hosts[: cluster.nodes])}",
-            *([f"--cpus-per-task={cluster.cpus_per_node}"] if cluster.cpus_per_node else []),
+            *([f"--cpus-per-task={cpus}"] if cpus else []),
             "--kill-on-bad-exit=1",
             # Node 0 exports after the others have ended, and some sites limit that wait.
             "--wait=0",

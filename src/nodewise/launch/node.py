@@ -62,11 +62,12 @@ class _Rank:
 
 def main(folder: Path, node: int) -> int:
     launch = read_launch(folder)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "(unset)")
+    names = ("SLURM_CPUS_PER_TASK", "CUDA_VISIBLE_DEVICES")
+    granted = ", ".join(f"{name}={os.environ.get(name, '(unset)')}" for name in names)
     print(
         f"== {time.strftime('%F %T')}: node {node} of {len(launch.ranks_per_node)} is"
         f" {socket.gethostname()}, with {launch.ranks_per_node[node]} rank(s),"
-        f" CUDA_VISIBLE_DEVICES={visible} and {sys.executable}",
+        f" {granted} and {sys.executable}",
         flush=True,
     )
     for number in (signal.SIGTERM, signal.SIGINT):

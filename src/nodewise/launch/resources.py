@@ -29,6 +29,10 @@ _HAS_KEY = {
     **{"--cpus-per-task": "cpus_per_node", "-c": "cpus_per_node"},
     **{"--ntasks": "nodes", "-n": "nodes", "--ntasks-per-node": "devices_per_node"},
 }
+_PLUGINS_OWN = (
+    *("--job-name", "-J", "--output", "-o", "--error", "-e", "--export", "--comment", "--parsable"),
+    *("--workdir", "--chdir", "-D", "--clusters", "--ntasks-per-gpu", "--cpus-per-gpu"),
+)
 
 
 def local_gpus() -> int:
@@ -54,9 +58,18 @@ def find_partition(key: str, name: str | None, known: dict[str, Partition]) -> P
     return known[name.split(",")[0]] if name else default
 
 
+def training_cpus(cluster: Cluster, on: Partition | None) -> int:
+    return _cpus(cluster.cpus_per_node, _CPUS_PER_RANK * max(cluster.ranks_per_node), on)
+
+
 def training_resources(cluster: Cluster, model: Architecture, on: Partition | None) -> Resources:
     ranks = max(cluster.ranks_per_node)
     gres = cluster.gres or (f"gpu:{ranks}" if cluster.accelerator == "cuda" else "")
+    if gres and not re.fullmatch(r"\w+(:[\w.]+)?(:\d+[TGM]?)?", gres, re.ASCII):
+        raise UserError(
+            f"cluster.gres: Snakemake takes one name:count or name:type:count, with no hyphen, and"
+            f" not {gres}. Use gpu:{ranks}, and choose the type by --constraint in sbatch_args."
+        )
     if on:
         _within("cluster.nodes", cluster.nodes, on.nodes, on)
         key = "cluster.gres" if cluster.gres else "cluster.devices_per_node"
@@ -66,14 +79,14 @@ def training_resources(cluster: Cluster, model: Architecture, on: Partition | No
     proof = _proof_mb(model)
     wanted_mb = ranks * _PROCESS_MB + max(proof, math.ceil(model.weights * copies / 2**20))
     extra, constraint = _extra_arguments(cluster.sbatch_args)
-    return _common(cluster, cluster.partition) | {
+    return _common(cluster, cluster.partition, cluster.qos) | {
         "nodes": cluster.nodes,
         "tasks": cluster.nodes,
         # With any `mpi`, the plugin leaves `srun` to us. Without the 0, it asks a task per GPU.
         "mpi": "",
         "tasks_per_gpu": 0,
         "slurm_extra": shlex.join(["--ntasks-per-node=1", *extra]),
-        "cpus_per_task": _cpus(cluster.cpus_per_node, _CPUS_PER_RANK * ranks, on),
+        "cpus_per_task": training_cpus(cluster, on),
         "mem_mb": _memory("cluster.mem", cluster.mem, wanted_mb, on),
         "runtime": _minutes("cluster.time", cluster.time, 24 * 60, on),
         **({"gres": gres} if gres else {}),
@@ -86,7 +99,7 @@ def cpu_resources(cluster: Cluster, model: Architecture | None, on: Partition | 
     wanted_mb = 2 * _PROCESS_MB
     if model:
         wanted_mb += max(_proof_mb(model), 12 * model.vocab_size * model.hidden_size // 2**20)
-    return _common(cluster, cluster.cpu_partition) | {
+    return _common(cluster, cluster.cpu_partition, cluster.cpu_qos or cluster.qos) | {
         "nodes": 1,
         "cpus_per_task": _cpus(None, _CPU_JOB_CPUS, on),
         "mem_mb": _memory("cluster.cpu_mem", cluster.cpu_mem, wanted_mb, on),
@@ -94,8 +107,8 @@ def cpu_resources(cluster: Cluster, model: Architecture | None, on: Partition | 
     }
 
 
-def _common(cluster: Cluster, partition: str | None) -> Resources:
-    given = {"slurm_partition": partition, "slurm_account": cluster.account, "qos": cluster.qos}
+def _common(cluster: Cluster, partition: str | None, qos: str | None) -> Resources:
+    given = {"slurm_partition": partition, "slurm_account": cluster.account, "qos": qos}
     return {name: value for name, value in given.items() if value}
 
 
@@ -116,6 +129,10 @@ def _extra_arguments(given: list[str]) -> tuple[list[str], str | None]:
         option, _, value = word.partition("=")
         if option in _HAS_KEY:
             raise UserError(f"cluster.sbatch_args: set cluster.{_HAS_KEY[option]} for {option}.")
+        if option in _PLUGINS_OWN:
+            raise UserError(
+                f"cluster.sbatch_args: leave out {option}, which Snakemake sets itself."
+            )
         if option in ("--constraint", "-C"):
             constraint = value or (words.pop(0) if words else None)
         else:

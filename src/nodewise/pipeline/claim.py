@@ -29,6 +29,7 @@ def claim(run: RunSpec) -> Claim:
         decay_steps=identity.decay_steps(run),
         evaluation=identity.evaluation_identity(run),
         steps=identity.total_steps(run),
+        length=identity.length_keys(run),
         status="running",
     )
     for marker in folder.markers.glob("train-*"):
@@ -43,7 +44,7 @@ def claim(run: RunSpec) -> Claim:
         done = 0
     elif before:
         state.id = before.id
-        if done < state.steps:
+        if done < state.steps or before.steps != state.steps:
             outdated += [folder.export, folder.eval_metrics, *folder.eval.glob("trained.*")]
         if before.evaluation != state.evaluation:
             outdated = [path for path in outdated if path == folder.export] + [folder.eval]
@@ -53,7 +54,7 @@ def claim(run: RunSpec) -> Claim:
         if kept := set_aside(folder, outdated):
             notes.append(f"Outdated results are kept in {kept}.")
         if 0 < done < state.steps:
-            notes.append(f"Resuming after step {done}.")
+            notes.append(f"Resuming after step {done}, in {run.config.train.precision}.")
 
     if done:
         folders.point_tracker(folder.checkpoints, done)
@@ -77,6 +78,8 @@ def _changes(before: RunState | None, now: RunState, done: int) -> str:
             f"the learning rate now decays until step {now.decay_steps}, not {before.decay_steps}"
             " (pin train.decay_steps to extend a run)"
         )
+    if before.status == "finished" and not done:
+        return "the finished run's checkpoints are gone"
     return f"the run is past step {now.steps} already" if done > now.steps else ""
 
 

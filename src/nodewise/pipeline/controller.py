@@ -21,6 +21,7 @@ from nodewise.pipeline.status import reported_error
 from nodewise.storage.files import write_text
 from nodewise.storage.lock import locked
 from nodewise.tracking.follower import catch_up, following
+from nodewise.tracking.ledger import Store
 
 
 def load_config(files: Sequence[Path], overrides: Sequence[str]) -> Config:
@@ -31,6 +32,7 @@ def load_config(files: Sequence[Path], overrides: Sequence[str]) -> Config:
 class Controller:
     def __init__(self, plan: Plan, goals: Collection[str] = (), workflow: Any = None) -> None:
         self.plan, self._goals, self._workflow = plan, goals, workflow
+        self._store = Store.of(plan.recorded, plan.directory)
         self._attending = contextlib.ExitStack()
 
     @classmethod
@@ -57,7 +59,7 @@ class Controller:
         """Snakemake calls no handler when it has nothing to do."""
         if not all(self.plan.is_done(goal) for goal in self._goals):
             return False
-        catch_up(self.plan.folder, self.plan.recorded)
+        catch_up(self.plan.folder, self._store)
         if "train" in self._goals:
             print(summary.nothing_to_rerun(self.plan))
         self._print_results()
@@ -94,7 +96,7 @@ class Controller:
             plan.submission.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_text(plan.path, plan.model_dump_json(indent=2))
             give_jobs_only(plan.path, self._workflow)
-            attend(following(plan.folder, plan.recorded))
+            attend(following(plan.folder, self._store))
             queued = plan.run.config.cluster.launcher == "slurm"
             attend(showing_progress(plan.submission, "waiting for Slurm" if queued else ""))
 

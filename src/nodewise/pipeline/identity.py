@@ -25,6 +25,8 @@ class RunState(BaseModel):
     decay_steps: int | None
     evaluation: str
     steps: int
+    # The config's own words for the run's length, which `steps` and `decay_steps` follow from.
+    length: list[float | None]
     status: Literal["running", "finished", "failed"]
 
     def save(self, folder: RunFolder) -> None:
@@ -55,8 +57,22 @@ def evaluation_identity(run: RunSpec) -> str:
 
 def results_key(run: RunSpec) -> str:
     """Names a run's results without reading its data, which may not be tokenised yet."""
-    length = [run.config.value(key) for key in _LENGTH_KEYS]
-    return fingerprint([training_identity(run), length, evaluation_identity(run)])
+    return fingerprint([training_identity(run), length_keys(run), evaluation_identity(run)])
+
+
+def length_keys(run: RunSpec) -> list[float | None]:
+    return [run.config.value(key) for key in _LENGTH_KEYS]
+
+
+def carries_on(state: RunState, run: RunSpec, done: int) -> bool:
+    """Whether `run` is the stored one, finished or with a checkpoint after step `done`."""
+    train = run.config.train
+    if state.identity != training_identity(run):
+        return False
+    if state.length == length_keys(run):
+        return bool(done) or state.status == "finished"
+    keeps_schedule = train.schedule == "constant" or train.decay_steps == state.decay_steps
+    return keeps_schedule and 0 < done <= (train.steps or done)
 
 
 def total_steps(run: RunSpec) -> int:

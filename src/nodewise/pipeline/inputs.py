@@ -3,17 +3,19 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from nodewise.config.loader import with_values
 from nodewise.config.schema import Config
 from nodewise.data.formats import NO_TEMPLATE, Chat, read_rows
+from nodewise.data.readers import kind_of
 from nodewise.data.summary import read_summary
 from nodewise.errors import UserError
 from nodewise.sources.data import resolve_source
 from nodewise.sources.model import has_chat_template, resolve_model, resolve_tokenizer
-from nodewise.specs import DataSpec, InputFile, RunSpec, TokenizerSpec
+from nodewise.specs import DataSpec, InputFile, Rows, RunSpec, TokenizerSpec
 from nodewise.storage.cache import fingerprint
+from nodewise.storage.run_folder import RunFolder
 
 # The rest of a longer file is checked by the preprocessing job, before any device is asked for.
 _ROWS_CHECKED_HERE = 20_000
@@ -21,6 +23,13 @@ _ROWS_CHECKED_HERE = 20_000
 
 def resolve_inputs(config: Config) -> RunSpec:
     """The config in the result has absolute paths and pinned revisions."""
+    try:
+        return _resolve(config)
+    except OSError as error:
+        raise UserError(f"cannot use {error.filename}: {error.strerror}.") from None
+
+
+def _resolve(config: Config) -> RunSpec:
     model = resolve_model(config)
     tokenizer = resolve_tokenizer(config, model)
     pinned: dict[str, Any] = {"model.revision": model.commit}
@@ -39,7 +48,7 @@ def resolve_inputs(config: Config) -> RunSpec:
         folder=config.results_dir / config.name,
         model=model,
         train_data=_data_spec(config, train, tokenizer, "all" if valid else "kept"),
-        valid_data=_data_spec(config, valid or train, tokenizer, "all" if valid else "held_out"),
+        valid_data=_data_spec(config, valid or train, tokenizer, "own" if valid else "held_out"),
     )
 
 
@@ -47,16 +56,16 @@ def _data_spec(
     config: Config,
     files: list[InputFile],
     tokenizer: TokenizerSpec,
-    rows: Literal["all", "kept", "held_out"],
+    rows: Rows,
 ) -> DataSpec:
     key = fingerprint(
         {
-            "files": [file.digest for file in files],
+            "files": [[kind_of(file.path), file.digest] for file in files],
             "tokenizer": [file.digest for file in tokenizer.files],
             "template": tokenizer.chat_template,
             "method": config.train.method,
             "max_length": config.data.max_length,
-            "rows": rows if rows == "all" else [rows, config.data.valid_share],
+            "rows": rows if rows in ("all", "own") else [rows, config.data.valid_share],
         }
     )
     return DataSpec(
@@ -73,6 +82,7 @@ def _data_spec(
 
 def check_inputs(run: RunSpec) -> None:
     config, model = run.config, run.model.architecture
+    _check_inputs_are_not_outputs(run)
     generated = config.eval.max_new_tokens if config.train.method == "sft" else 0
     if model.sliding_window and config.data.max_length + generated > model.sliding_window:
         raise UserError(
@@ -93,6 +103,17 @@ def check_inputs(run: RunSpec) -> None:
                 )
         elif data.rows != "held_out":
             _check_first_rows(data)
+
+
+def _check_inputs_are_not_outputs(run: RunSpec) -> None:
+    folder, data = RunFolder(run.folder), (run.train_data, run.valid_data)
+    paths = [run.model.source, data[0].tokenizer.folder, *(f.path for d in data for f in d.files)]
+    for path, own in itertools.product(paths, (folder.export, folder.train, folder.eval)):
+        if path.resolve().is_relative_to(own.resolve()):
+            raise UserError(
+                f"{path} is a result of the run `{run.config.name}`, which this config would"
+                " replace. Give the new run another name."
+            )
 
 
 def _check_first_rows(data: DataSpec) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from nodewise.checkpoints.folders import last_whole_step
 from nodewise.config.loader import with_values
 from nodewise.config.schema import Cluster, Config
 from nodewise.errors import UserError
@@ -150,22 +151,27 @@ def _resolve_cluster(given: Cluster, on_slurm: bool, partition: slurm.Partition 
         launcher = "slurm" if on_slurm or inside_allocation else "local"
     if python and "/" in python:
         python = str(Path(python).expanduser().absolute())
+    # The job step must ask for its cores again, and the plugin hides how many the job has.
+    cores = resources.training_cpus(given, partition) if on_slurm else given.cpus_per_node
     resolved = {
         "accelerator": accelerator,
         "launcher": launcher,
         "python": python or sys.executable,
     }
-    return given.model_copy(update=resolved)
+    return given.model_copy(update={**resolved, "cpus_per_node": cores})
 
 
 def _precision(run: RunSpec, cluster: Cluster) -> str:
     """`auto` must not turn a run's precision, and so restart it, because the cluster changed."""
     if run.config.train.precision != "auto":
         return run.config.train.precision
-    if state := identity.read_state(RunFolder(run.folder)):
-        begun = state.identity["train.precision"]
-        if state.identity == identity.training_identity(run) | {"train.precision": begun}:
-            return str(begun)
+    folder = RunFolder(run.folder)
+    if state := identity.read_state(folder):
+        begun = str(state.identity["train.precision"])
+        config = with_values(run.config, {"train.precision": begun})
+        done = last_whole_step(folder.checkpoints)
+        if identity.carries_on(state, run.model_copy(update={"config": config}), done):
+            return begun
     return "fp32" if cluster.accelerator == "cpu" else "bf16"
 
 

@@ -18,7 +18,7 @@ from nodewise.pipeline.plan import Plan
 from nodewise.pipeline.status import Status, StatusBoard
 from nodewise.sources import hub
 from nodewise.specs import ConvertTask, PreprocessTask
-from nodewise.storage.files import read_json, write_json, write_text
+from nodewise.storage.files import PRIVATE, read_json, write_json, write_text
 from nodewise.storage.lock import locked
 
 
@@ -46,7 +46,7 @@ def train(plan: Plan, board: StatusBoard) -> None:
     folder = plan.folder
     with locked(folder.lock("train"), str(folder.train), wait=False):
         task, state, notes = claim(plan.run)
-        write_text(folder.config, to_yaml(plan.recorded))
+        write_text(folder.config, to_yaml(plan.recorded), PRIVATE)
         notes += [f"Warning: {text}." for text in input_warnings(plan.run)]
         board.post(Status(metrics=folder.metrics, after=task.done, steps=task.steps, notes=notes))
         state.status = "failed"

@@ -12,6 +12,7 @@ from nodewise.sources import demo, hub
 from nodewise.specs import InputFile
 from nodewise.storage.cache import file_digest
 
+_PREFERRED = (".parquet", ".jsonl", ".ndjson", ".json", ".txt")
 _VALID_SPLITS = ("validation", "valid", "val", "dev", "test")
 
 
@@ -42,10 +43,7 @@ def resolve_source(key: str, source: Source, cache: Path) -> tuple[Source, list[
         )
     if source.subset or source.split or source.revision:
         raise UserError(f"{key}: subset, split and revision are for hub data sets, not {path}.")
-    try:
-        return source, [InputFile(path=path, digest=file_digest(path, cache))]
-    except OSError as error:
-        raise UserError(f"{key}: cannot read {path}: {error.strerror}.") from None
+    return source, [InputFile(path=path, digest=file_digest(path, cache))]
 
 
 def _split_files(repository: hub.Repository, source: Source, usual: tuple[str, ...]) -> list[str]:
@@ -70,11 +68,17 @@ def _splits(repository: hub.Repository, subset: str | None) -> dict[str, list[st
     if declared is None:
         if subset:
             names = [name for name in names if subset in PurePosixPath(name).parts[:-1]]
+        # A repository may hold the same rows in several formats.
+        suffixes = {PurePosixPath(name).suffix for name in names}
+        preferred = next((suffix for suffix in _PREFERRED if suffix in suffixes), None)
+        names = [name for name in names if PurePosixPath(name).suffix == preferred]
         by_name = {
             split: [name for name in names if split in re.split(r"[-._/ 0-9]", name)]
             for split in ("train", *_VALID_SPLITS)
         }
         found = {split: files for split, files in by_name.items() if files}
+        if sum(map(len, found.values())) > len(set().union(*found.values())):
+            raise UserError(f"{repository.repo} has a file named after two splits. Download it.")
         if len({PurePosixPath(name).parent for name in found.get("train", names)}) > 1:
             raise UserError(f"{repository.repo} has data in several folders. Name one as `subset`.")
         return found or {"train": names}

@@ -24,6 +24,8 @@ class Repository(Spec):
     repo: str
     commit: str
     names: list[str]
+    # Then the names are only those once downloaded, and the hub is asked again next time.
+    from_local_copy: bool = False
     # The `configs` block of a data set's card, which says what files make up each split.
     subsets: tuple[dict[str, Any], ...] = ()
 
@@ -49,9 +51,13 @@ def pin(kind: Kind, repo: str, revision: str | None, cache: Path) -> Repository:
         return _home(kind, repo, cache) / "pins" / fingerprint(name)
 
     revision = revision or "main"
+    wanted = revision
     if record(revision).exists():
-        return Repository.model_validate_json(record(revision).read_text())
-    found = _look_up(kind, repo, revision)
+        known = Repository.model_validate_json(record(revision).read_text())
+        if not known.from_local_copy:
+            return known
+        wanted = known.commit
+    found = _look_up(kind, repo, wanted)
     for name in (revision, found.commit):
         write_text(record(name), found.model_dump_json())
     return found
@@ -101,7 +107,9 @@ def _look_up(kind: Kind, repo: str, revision: str) -> Repository:
         if kind == "model" and isinstance(config, str):
             snapshot = Path(config).parent
             names = sorted(os.listdir(snapshot))
-            return Repository(kind=kind, repo=repo, commit=snapshot.name, names=names)
+            return Repository(
+                kind=kind, repo=repo, commit=snapshot.name, names=names, from_local_copy=True
+            )
         raise UserError(
             f"{repo} is not a path here, and the hub did not serve it as a {kind}:"
             f" {_cause(error)} Check the spelling; a gated repository needs HF_TOKEN."

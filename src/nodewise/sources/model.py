@@ -31,10 +31,7 @@ class _Place:
         if self.repository:
             return self.repository.file(name, self.cache)
         path = self.folder / name
-        try:
-            return InputFile(path=path, digest=file_digest(path, self.cache))
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}.") from None
+        return InputFile(path=path, digest=file_digest(path, self.cache))
 
     def small_files(self, wanted: tuple[str, ...]) -> list[InputFile]:
         files = [self.file(name) for name in self.names() if name in wanted]

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# For a config, which may hold secrets in `cluster.env` or `tracking.uri`.
+PRIVATE = 0o600
+
 
 def write_text(path: Path, text: str, mode: int = 0o666) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)

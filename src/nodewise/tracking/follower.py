@@ -14,7 +14,6 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from nodewise.config.schema import Config
 from nodewise.storage.lock import locked
 from nodewise.storage.run_folder import RunFolder
 from nodewise.tracking.ledger import NO_TELEMETRY, Ledger, Store
@@ -25,8 +24,8 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEO
 
 
 @contextlib.contextmanager
-def following(folder: RunFolder, config: Config) -> Iterator[None]:
-    store, log = Store.of(config), folder.logs / "tracking.log"
+def following(folder: RunFolder, store: Store) -> Iterator[None]:
+    log = folder.logs / "tracking.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as output:
         process = subprocess.Popen(
@@ -52,9 +51,9 @@ def following(folder: RunFolder, config: Config) -> Iterator[None]:
             )
 
 
-def catch_up(folder: RunFolder, config: Config) -> None:
-    if Ledger(folder, Store.of(config)).unsent():
-        with following(folder, config):
+def catch_up(folder: RunFolder, store: Store) -> None:
+    if Ledger(folder, store).unsent():
+        with following(folder, store):
             pass
 
 

@@ -13,26 +13,28 @@ from nodewise.storage.files import last_lines, read_json, write_json
 from nodewise.storage.run_folder import RunFolder
 from nodewise.tracking.records import Record, records_of
 
+_SQLITE = "sqlite:///"
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 
 
 @dataclass(frozen=True)
 class Store:
     uri: str
-    experiment: str = ""
+    experiment: str
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        return cls(store_uri(config.results_dir, config.tracking.uri), config.tracking.experiment)
+    def of(cls, config: Config, directory: Path = Path()) -> Self:
+        """A relative path starts from `directory`."""
+        default = f"{_SQLITE}{config.results_dir}/mlflow.db"
+        uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or default
+        scheme = _SQLITE if uri.startswith(_SQLITE) else ""
+        if scheme or (":" not in uri and uri != "databricks"):
+            uri = f"{scheme}{(directory / uri.removeprefix(scheme)).absolute()}"
+        return cls(uri, config.tracking.experiment)
 
     @property
     def database(self) -> Path | None:
-        is_file = self.uri.startswith("sqlite:///")
-        return Path(self.uri.removeprefix("sqlite:///")).absolute() if is_file else None
-
-
-def store_uri(results_dir: Path, given: str | None) -> str:
-    return given or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{results_dir}/mlflow.db"
+        return Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
 
 
 class Sent(BaseModel):

@@ -83,7 +83,7 @@ def _sweep(folder: RunFolder, name: str) -> Iterator[Record]:
     if study is None:
         return
     config, trials = folder.sweep / "config.yaml", read_trials(folder)
-    best = trials[study.best] if study.best is not None else None
+    best = next((trial for trial in trials if trial.number == study.best), None)
     yield Record(
         id=study.id,
         name=f"{name} sweep",

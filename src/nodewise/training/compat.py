@@ -101,6 +101,11 @@ def fuse_gradient_accumulation() -> None:
     layers._grad_accum_fusion_available = True
 
 
+def fuse_bias() -> None:
+    """Megatron adds a bias after the product, which costs a pass and a second rounding."""
+    layers._linear_forward = lambda x, weight, bias, _: torch.nn.functional.linear(x, weight, bias)
+
+
 def skip_data_parallel_traffic(chunks: list[Any], optimizers: list[Any]) -> None:
     """With one replica Megatron still reduces and gathers, and gloo then copies every weight."""
     for chunk in chunks:

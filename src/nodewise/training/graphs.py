@@ -98,7 +98,9 @@ class _Recording:
 
     def _fill(self, hidden: Tensor, pack: Pack) -> None:
         assert pack.rotation is not None
-        for kept, new in zip((self._hidden, *self._rotation), (hidden, *pack.rotation), strict=True):
+        for kept, new in zip(
+            (self._hidden, *self._rotation), (hidden, *pack.rotation), strict=True
+        ):
             kept.copy_(new)
         # Room that the pack does not use holds empty sequences.
         self._boundaries.fill_(len(pack))[: len(pack.boundaries)].copy_(pack.boundaries)

@@ -30,6 +30,7 @@ class Model:
     ) -> None:
         runtime.arrange(layout)
         compat.fuse_gradient_accumulation()
+        compat.fuse_bias()
         self.architecture, self.layout, self.dtype, self.device = (
             architecture,
             layout,

@@ -73,5 +73,9 @@ def write_results(folder: RunFolder, study: Study, trials: list[Trial]) -> None:
     if values:
         study.best = (max if study.maximize else min)(values, key=values.__getitem__)
         heading = f"# Trial {study.best}: {study.objective} = {values[study.best]:.6g}\n"
-        write_text(folder.best, heading + yaml_text.dump(nested(trials[study.best].point)))
+        write_text(
+            folder.best,
+            heading
+            + yaml_text.dump(nested(next(t.point for t in trials if t.number == study.best))),
+        )
     study.save(folder)

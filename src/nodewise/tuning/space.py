@@ -19,7 +19,10 @@ _MAX_GRID = 20_000
 # Of the cluster's keys, those that a trial can change inside an allocation.
 _TRIAL_CLUSTER_KEYS = ("nodes", "devices_per_node", "env", "memory_limit_gb")
 # Of the others, those that affect what a trial measures.
-_MEASURED_CLUSTER_KEYS = (*_TRIAL_CLUSTER_KEYS, "accelerator", "partition", "gres")
+_MEASURED_CLUSTER_KEYS = (
+    *_TRIAL_CLUSTER_KEYS,
+    *("accelerator", "launcher", "partition", "gres", "mem", "cpus_per_node", "setup"),
+)
 
 
 class SweepSpec(Spec):
@@ -80,6 +83,8 @@ def check_space_keys(config: Config) -> None:
         if isinstance(values, Range) and _affects_inputs(key):
             raise UserError(f"sweep.space: list the values of {key}; each is prepared beforehand.")
         for value in (values.low, values.high) if isinstance(values, Range) else values:
+            if value == "auto":
+                raise UserError(f"sweep.space: {key} cannot be auto. Name the values to compare.")
             check_value(key, value, "sweep.space")
 
 

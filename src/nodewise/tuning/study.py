@@ -12,14 +12,14 @@ from nodewise.pipeline.identity import total_steps
 from nodewise.pipeline.plan import Plan
 from nodewise.pipeline.status import Status, StatusBoard
 from nodewise.specs import RunSpec, TrainTask
-from nodewise.storage.files import read_json, read_lines, write_text
+from nodewise.storage.files import PRIVATE, read_json, read_lines, write_text
 from nodewise.storage.run_folder import RunFolder
 from nodewise.tuning import records
 from nodewise.tuning.records import Study, Trial
 from nodewise.tuning.search import Search
 
 _UNTIMED_STEPS = 2
-_INTERRUPTED = "interrupted"
+_OUT_OF_MEMORY = "out of memory"
 
 
 def run_study(plan: Plan, board: StatusBoard) -> None:
@@ -29,13 +29,14 @@ def run_study(plan: Plan, board: StatusBoard) -> None:
     trials = records.read_trials(folder)
     search = Search(sweep, folder.sweep / "optuna.journal", study.maximize, config.seed)
     finished = False
+    _close_interrupted(trials, folder)
+    # Any other failure may have been the cluster's, so its point gets another try.
+    tried = [t.point for t in trials if t.state == "COMPLETE" or t.reason == _OUT_OF_MEMORY]
     try:
-        while True:
-            _close_interrupted(trials, folder)
-            tried = [trial.point for trial in trials if trial.reason != _INTERRUPTED]
-            if len(tried) >= config.sweep.trials or not (proposal := search.propose(tried)):
-                break
-            trials.append(trial := Trial(number=len(trials), point=proposal[1]))
+        while len(tried) < config.sweep.trials and (proposal := search.propose(tried)):
+            number = trials[-1].number + 1 if trials else 0
+            trials.append(trial := Trial(number=number, point=proposal[1]))
+            tried.append(trial.point)
             trial.save(folder)
             records.write_results(folder, study, trials)
             _run_trial(trial, sweep.run_at(trial.point), plan, board)
@@ -64,16 +65,15 @@ def _open_study(plan: Plan, identity: str, board: StatusBoard) -> Study:
         objective = plan.run.config.sweep.objective
         study = Study(id=uuid.uuid4().hex, identity=identity, objective=objective)
     study.status = "running"
-    write_text(folder.sweep / "config.yaml", to_yaml(plan.recorded))
+    write_text(folder.sweep / "config.yaml", to_yaml(plan.recorded), PRIVATE)
     study.save(folder)
     return study
 
 
 def _close_interrupted(trials: list[Trial], folder: RunFolder) -> None:
-    """Their points count as untried."""
     for trial in trials:
         if trial.state == "RUNNING":
-            trial.state, trial.reason = "FAIL", _INTERRUPTED
+            trial.state, trial.reason = "FAIL", "interrupted"
             trial.save(folder)
 
 
@@ -90,7 +90,7 @@ def _run_trial(trial: Trial, run: RunSpec, plan: Plan, board: StatusBoard) -> No
         if error.failure.kind == "user":
             raise
         out_of_memory = error.failure.kind == "out_of_memory"
-        trial.state, trial.reason = "FAIL", "out of memory" if out_of_memory else str(error)
+        trial.state, trial.reason = "FAIL", _OUT_OF_MEMORY if out_of_memory else str(error)
     else:
         steps = read_lines(own.metrics)
         trial.state = "COMPLETE"
