@@ -26,6 +26,7 @@ def nodewise(work: Workload, cuda_graphs: bool = True) -> Measurement:
     layout, device = layout_of(config, architecture), runtime.claim_device("cuda")
     steps = [[_sample(row) for row in step] for step in work.steps]
     with runtime.alone(device):
+        runtime.arrange(layout)
         model = Model(architecture, layout, torch.bfloat16, device)
         for weight in model.chunks[0].parameters():
             if weight.ndim > 1:

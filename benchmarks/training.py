@@ -49,8 +49,8 @@ def _line_up(data: Path, tokenizer: str) -> dict[str, tuple[Callable[[], Workloa
             {
                 "nodewise": ours,
                 "transformers, blocks and loss compiled": loop(compiled="blocks and loss"),
-                "the same, every 7th block checkpointed": loop(
-                    compiled="blocks and loss", checkpoint_every=7
+                "the same, every 4th block checkpointed": loop(
+                    compiled="blocks and loss", checkpoint_every=4
                 ),
             },
         ),

@@ -112,12 +112,9 @@ def _logits(cases, prompts, device):
     for model, checkpoint, tensor, pipeline in cases:
         layers = (model.num_hidden_layers // pipeline,) * pipeline
         data = torch.distributed.get_world_size() // (tensor * pipeline)
-        ours = Model(
-            model,
-            Layout(tensor, pipeline, data, 1, tensor > 1, 1, 1, layers),
-            torch.float32,
-            device,
-        )
+        arrangement = Layout(tensor, pipeline, data, 1, tensor > 1, 1, 1, layers)
+        runtime.arrange(arrangement)
+        ours = Model(model, arrangement, torch.float32, device)
         ours.load(checkpoint)
         logits = ours.infer(pack_prompts(prompts, tensor), lambda head, hidden: head.logits(hidden))
         found.append(logits)

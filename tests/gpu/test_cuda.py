@@ -6,6 +6,7 @@ from pytest import approx
 
 from nodewise.data.samples import Samples
 from nodewise.models.layout import layout_of
+from nodewise.training import runtime
 from nodewise.training.batches import make_batch
 from nodewise.training.model import Model
 from nodewise.training.trainer import Trainer
@@ -75,7 +76,9 @@ def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(case, on_gpu):
     ]
     print(f"\n{case}: ours and theirs, gradient errors {errors}, loss errors {loss_errors}")
     assert errors[0] < 1.1 * errors[1]
-    assert loss_errors[0] < 2 * loss_errors[1]
+    # Small updates vanish when weights are rounded to bf16, so both trail fp32, and by as much.
+    assert loss_errors[0] < 1.1 * loss_errors[1]
+    assert losses[0].tolist() == approx(theirs.losses, rel=2**-8)
 
 
 def test_long_even_sequences_which_take_cudnn_are_as_near(on_gpu, tmp_path):
@@ -123,6 +126,7 @@ def test_replayed_layers_give_the_gradients_and_losses_of_launched_ones(keys, on
 
 def _step_without_waiting(run, device):
     arrangement = layout_of(run.config, run.model.architecture)
+    runtime.arrange(arrangement)
     model = Model(run.model.architecture, arrangement, torch.bfloat16, device)
     model.load(run.model.entry / "release")
     trainer, samples = Trainer(model, run.config, 10), Samples(run.train_data.entry)

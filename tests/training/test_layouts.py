@@ -5,7 +5,8 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file
 
-from tests.support import reference, runs
+from nodewise.models.tensors import HF_EMBEDDING
+from tests.support import reference, runs, tiny
 from tests.support.runs import layout
 
 CASES = {
@@ -81,3 +82,13 @@ def test_bf16_stays_near_fp32(keys, values):
     assert runs.column(folder, "train/grad_norm") == approx(expected.norms, rel=0.05)
     exported = load_file(folder.export / "model.safetensors")
     assert {weight.dtype for weight in exported.values()} == {torch.bfloat16}
+
+
+def test_in_bf16_a_frequent_tokens_embedding_gradient_is_summed_in_fp32(values, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "q", "answer": "a" * 400}] * 8)
+    values |= {"data.train": rows, "train.micro_batch_size": 8}
+    exact, found = (
+        runs.first_gradients(values | {"name": kind, "train.precision": kind})[HF_EMBEDDING]
+        for kind in ("fp32", "bf16")
+    )
+    assert (found - exact).norm() < 0.02 * exact.norm()

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from nodewise.data.samples import Sample, Samples
 from nodewise.models.layout import Layout, layout_of
-from nodewise.training import head
+from nodewise.training import head, runtime
 from nodewise.training.batches import make_batch
 from nodewise.training.model import Model
 from nodewise.training.packing import padded
@@ -16,6 +16,7 @@ from tests.support.ranks import RanksFailed, on_ranks
 
 def _trainer(run, device):
     arrangement = layout_of(run.config, run.model.architecture)
+    runtime.arrange(arrangement)
     model = Model(run.model.architecture, arrangement, torch.float32, device)
     model.load(run.model.entry / "release")
     return Trainer(model, run.config, 10)

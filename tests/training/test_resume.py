@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from nodewise.checkpoints import folders
 from nodewise.models.layout import layout_of
+from nodewise.training import runtime
 from nodewise.training.model import Model
 from nodewise.training.optimizer_shards import boxes
 from nodewise.training.saving import load_optimizer
@@ -80,6 +81,7 @@ def _save_as_megatron_does(run, target, device):
     from megatron.core import dist_checkpointing
 
     arrangement = layout_of(run.config, run.model.architecture)
+    runtime.arrange(arrangement)
     model = Model(run.model.architecture, arrangement, torch.bfloat16, device)
     root = run.folder / "train" / "checkpoints"
     model.load(folders.weights_of(root))

@@ -72,6 +72,4 @@ def _free_bytes(device: torch.device) -> int:
         total = torch.cuda.get_device_properties(device).total_memory
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
         free = min(free, torch.cuda.mem_get_info(device)[0], allowed)
-    elif (left := runtime.cpu_memory_left()) is not None:
-        free = min(free, left)
     return int(free)

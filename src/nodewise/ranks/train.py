@@ -13,7 +13,7 @@ from nodewise.checkpoints import folders
 from nodewise.checkpoints.assets import write_assets
 from nodewise.checkpoints.proven import export_model
 from nodewise.evaluation.evaluate import evaluate
-from nodewise.models.layout import layout_of
+from nodewise.models.layout import Layout, layout_of
 from nodewise.ranks.census import record_ranks
 from nodewise.specs import TrainTask
 from nodewise.storage.files import staged_folder
@@ -26,8 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def run(task: TrainTask) -> None:
-    cluster = task.run.config.cluster
-    device = runtime.claim_device(cluster.accelerator, cluster.memory_limit_gb)
+    device = runtime.claim_device(task.run.config.cluster.accelerator)
     runtime.join_from_environment(device)
     run_in_group(task, device)
 
@@ -38,7 +37,10 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
     assets = folder.checkpoints / folders.ASSETS
     if leads and task.purpose == "run":
         write_assets(task.run, assets)
-    _train_and_evaluate(task, device)
+    layout = layout_of(task.run.config, task.run.model.architecture)
+    runtime.arrange(layout)
+    with runtime.memory_limit(device, task.run.config.cluster.memory_limit_gb):
+        _train_and_evaluate(task, layout, device)
     runtime.leave()
     if leads and task.purpose == "run" and not task.stop_after and not folder.export.exists():
         gc.collect()
@@ -48,9 +50,8 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
         log.info("Exported %s.", folder.export)
 
 
-def _train_and_evaluate(task: TrainTask, device: torch.device) -> None:
+def _train_and_evaluate(task: TrainTask, layout: Layout, device: torch.device) -> None:
     run, folder = task.run, RunFolder(task.run.folder)
-    layout = layout_of(run.config, run.model.architecture)
     dtype = torch.bfloat16 if run.config.train.precision == "bf16" else torch.float32
     model = Model(run.model.architecture, layout, dtype, device)
     log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), layout)

@@ -93,12 +93,33 @@ def add_weight_gradient(inputs: torch.Tensor, d_out: torch.Tensor, total: torch.
         total.addmm_(d_out.t().float(), inputs.float())
 
 
+class _Embedding(torch.autograd.Function):
+    """Megatron's may sum a frequent token's gradients in bf16, which loses several per cent."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.ids, ctx.weight = ids, weight
+        return torch.nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        ctx.weight.main_grad.index_add_(0, ctx.ids.flatten(), gradients[0].flatten(0, -2).float())
+        return None, placeholder_gradient(ctx.weight)
+
+
+def placeholder_gradient(weight: Any) -> torch.Tensor:
+    """For a gradient that is in `main_grad` already. Megatron's hook wants one, and ignores it."""
+    weight.grad_added_to_main_grad = True
+    return torch.empty_like(weight)
+
+
 def fuse_gradient_accumulation() -> None:
     """Megatron takes that product from an apex extension, which users would have to compile."""
     layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(
         wgrad_gemm_accum_fp32=add_weight_gradient
     )
     layers._grad_accum_fusion_available = True
+    layers.EmbeddingWithGradAccumulationFusion = _Embedding
 
 
 def fuse_bias() -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nodewise.kernels.choose import kernels_for
-from nodewise.training.compat import add_weight_gradient
+from nodewise.training.compat import add_weight_gradient, placeholder_gradient
 from nodewise.training.packing import round_up
 
 _LOGITS_AT_ONCE = {"cuda": 5 * 2**27, "cpu": 2**24}
@@ -23,6 +23,8 @@ class Head:
     weight: Any
     vocabulary: int
     group: dist.ProcessGroup
+    # Then the embedding hands autograd the weight's gradient, once both have added theirs.
+    is_embedding_too: bool = False
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Over the whole vocabulary and none of its padding. Takes no gradient."""
@@ -71,12 +73,8 @@ class Head:
 
     def weight_gradient(self) -> Tensor | None:
         """What to hand autograd for a gradient that is in `main_grad` already."""
-        if not self.weight.requires_grad or getattr(self.weight, "zero_out_wgrad", False):
-            # The weight is frozen, or is this stage's embedding too and gets a gradient as that.
-            return None
-        # Megatron's hook wants a gradient, and ignores its content once this flag is set.
-        self.weight.grad_added_to_main_grad = True
-        return torch.empty_like(self.weight)
+        wanted = self.weight.requires_grad and not self.is_embedding_too
+        return placeholder_gradient(self.weight) if wanted else None
 
     def _from_all_ranks(self, mine: Tensor) -> list[Tensor]:
         if self.group.size() == 1:

@@ -28,7 +28,7 @@ class Model:
     def __init__(
         self, architecture: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device
     ) -> None:
-        runtime.arrange(layout)
+        """The process groups must have been arranged for the layout."""
         compat.fuse_gradient_accumulation()
         compat.fuse_bias()
         self.architecture, self.layout, self.dtype, self.device = (
@@ -54,12 +54,13 @@ class Model:
     @classmethod
     def whole(cls, architecture: Architecture, dtype: torch.dtype, device: torch.device) -> Self:
         layout = Layout(1, 1, 1, 1, False, 1, 1, (architecture.num_hidden_layers,))
+        runtime.arrange(layout)
         return cls(architecture, layout, dtype, device)
 
     def _build_chunk(self, number: int) -> GPTModel:
         model, layout = self.architecture, self.layout
         place = number * layout.pipeline + self.stage
-        return GPTModel(
+        chunk = GPTModel(
             config=self.config,
             transformer_layer_spec=block_spec(layout.chunk_layers[place], model.qk_norm),
             vocab_size=round_up(model.vocab_size, 16 * layout.tensor),
@@ -71,6 +72,10 @@ class Model:
             position_embedding_type="none",
             vp_stage=number if layout.interleave > 1 else None,
         )
+        if chunk.pre_process:
+            # Tied to the head or not, the embedding adds its gradient straight to the fp32 sum.
+            chunk.embedding.word_embeddings.weight.zero_out_wgrad = False
+        return chunk
 
     def recompute(self, mode: str, layers: int | None) -> None:
         for chunk in self.chunks:
@@ -113,7 +118,8 @@ class Model:
                 hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states)
             own = compat.current_weight(output_layer)
             weight = own if output_weight is None else output_weight
-            return finish(Head(weight, self.architecture.vocab_size, group), hidden.squeeze(1))
+            head = Head(weight, self.architecture.vocab_size, group, is_embedding_too=own is None)
+            return finish(head, hidden.squeeze(1))
 
         out: Tensor = chunk(pack.ids[None], pack.positions[None], pack, output_processor=process)
         decoder = getattr(chunk, "module", chunk).decoder

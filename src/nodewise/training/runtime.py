@@ -20,12 +20,9 @@ from nodewise.training import compat
 _TIMEOUT = datetime.timedelta(minutes=30)
 
 
-def claim_device(accelerator: str, memory_limit_gb: float | None = None) -> torch.device:
+def claim_device(accelerator: str) -> torch.device:
     if accelerator == "cpu":
         compat.run_on_cpu()
-        if memory_limit_gb:
-            limit = psutil.Process().memory_info().data + int(memory_limit_gb * 2**30)
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         return torch.device("cpu")
     needed, seen = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if seen < needed:
@@ -36,16 +33,23 @@ def claim_device(accelerator: str, memory_limit_gb: float | None = None) -> torc
         )
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
-    if memory_limit_gb:
-        share = memory_limit_gb * 2**30 / torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, share))
     return device
 
 
-def cpu_memory_left() -> int | None:
-    """What remains under the cap, if there is one."""
-    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    return None if limit == resource.RLIM_INFINITY else limit - psutil.Process().memory_info().data
+@contextlib.contextmanager
+def memory_limit(device: torch.device, gigabytes: float | None) -> Iterator[None]:
+    """Enter it once the process groups exist: on a CPU, their threads' stacks would count."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if gigabytes and device.type == "cuda":
+        share = gigabytes * 2**30 / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share))
+    elif gigabytes:
+        limit = psutil.Process().memory_info().data + int(gigabytes * 2**30)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def peak_memory_gb(device: torch.device) -> float:
