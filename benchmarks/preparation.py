@@ -29,7 +29,7 @@ def measure(title: str, *command: object) -> None:
             peak = max(peak, sum(memory.rss - memory.shared for memory in family))
         except psutil.NoSuchProcess:
             pass
-        time.sleep(0.02)
+        time.sleep(0.1)
     if process.returncode:
         sys.exit(f"{title} failed")
     print(f"| {title} | {time.perf_counter() - started:.1f} | {peak / 2**30:.2f} |", flush=True)

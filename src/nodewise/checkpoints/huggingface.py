@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import mmap
 import os
 import struct
 from collections.abc import Callable, Mapping
@@ -55,11 +56,16 @@ class HuggingFaceWeights:
 
     def read(self, name: str) -> torch.Tensor:
         path, start, entry = self._entries[name]
-        tensor = torch.empty(entry["shape"], dtype=self.dtype(name))
+        first, end = (start + offset for offset in entry["data_offsets"])
+        skipped = first % mmap.ALLOCATIONGRANULARITY
         with path.open("rb") as file:
-            file.seek(start + entry["data_offsets"][0])
-            file.readinto(raw_bytes(tensor))
-        return tensor
+            pages = mmap.mmap(
+                file.fileno(),
+                end - first + skipped,
+                access=mmap.ACCESS_COPY,
+                offset=first - skipped,
+            )
+        return torch.frombuffer(pages, dtype=self.dtype(name), offset=skipped).view(entry["shape"])
 
 
 class RandomWeights:

@@ -10,8 +10,6 @@ import torch
 
 from nodewise.errors import NodewiseError
 from nodewise.models.architecture import Architecture
-from nodewise.training import runtime
-from nodewise.training.model import Model
 from nodewise.training.packing import pack_prompts
 
 log = logging.getLogger(__name__)
@@ -34,7 +32,11 @@ def compare_logits(
     model: Architecture, huggingface: Path, megatron: Path, device: torch.device
 ) -> float:
     """The largest difference, relative to the largest logit."""
+    # These imports take seconds, which a model that does not fit is spared.
     from transformers import AutoModelForCausalLM
+
+    from nodewise.training import runtime
+    from nodewise.training.model import Model
 
     length = min(_TOKENS, model.sliding_window or _TOKENS)
     ids = torch.randint(model.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
@@ -45,7 +47,7 @@ def compare_logits(
         expected = torch.nn.Module.to(reference, device)(ids[None].to(device)).logits[0]
         del reference
         gc.collect()
-        with runtime.alone(device):
+        with runtime.alone(runtime.claim_device(device.type)):
             ours = Model.whole(model, torch.float32, device)
             ours.load(megatron)
             pack = pack_prompts([ids.tolist()], 1).to(device)

@@ -18,6 +18,7 @@ from nodewise.checkpoints.logits import compare_logits, fits
 from nodewise.models.architecture import Architecture
 from nodewise.storage.files import write_json
 
+CPU = torch.device("cpu")
 PROOF = "conversion.json"
 
 

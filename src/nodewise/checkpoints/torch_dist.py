@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.planner import (
     WriteItem,
     WriteItemType,
 )
+from torch.utils.serialization import config as serialization
 
 from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture
@@ -81,7 +82,11 @@ def write_torch_dist(
     writer = dcp.FileSystemWriter(
         folder, single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0
     )
-    with warnings.catch_warnings(action="ignore"):
+    # No loader checks the CRC of a torch file, which takes a third of the writing time.
+    with (
+        warnings.catch_warnings(action="ignore"),
+        serialization.patch({"save.compute_crc32": False}),
+    ):
         dcp.save(
             {}, storage_writer=writer, planner=OnDemand(flatten_state_dict=False), no_dist=True
         )

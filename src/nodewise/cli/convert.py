@@ -21,9 +21,8 @@ def convert_folder(source: Path, target: Path) -> None:
     quieten()
     from nodewise.checkpoints import proven
     from nodewise.checkpoints.huggingface import HuggingFaceWeights
-    from nodewise.training.runtime import claim_device
 
-    device = claim_device("cpu")
+    device = proven.CPU
     with staged_folder(target.absolute()) as folder:
         if is_megatron:
             proven.export_model(folders.weights_of(source), model, assets, folder, device)

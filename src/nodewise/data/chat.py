@@ -4,7 +4,9 @@ The chat is always rendered and tokenised whole, so its ids are those that the m
 """
 
 import datetime
+import functools
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jinja2
@@ -14,7 +16,11 @@ from nodewise.errors import UserError
 
 # Some templates write today's date into the prompt. Llama 3's falls back to this one.
 _DATE = datetime.datetime(2024, 7, 26)
+_FIXED_DATE = {"date_string": _DATE.strftime("%d %b %Y"), "strftime_now": _DATE.strftime}
 _PROBE = "\ue000probe\ue001"
+_PROBE_CHAT = Chat(
+    "a one-turn chat", [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+)
 
 
 class Rendered(NamedTuple):
@@ -29,7 +35,9 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             raise UserError(NO_TEMPLATE)
         self._tokenizer = tokenizer
+        self._direct: Callable[..., str] | None = None
         self.end_token = self._find_end_token()
+        self._direct = self._direct_renderer()
 
     def render(self, chat: Chat) -> Rendered:
         text = self._apply(chat, chat.messages)
@@ -47,22 +55,32 @@ class ChatTemplate:
         return Rendered(text, spans, lost_reasoning)
 
     def _apply(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
+        options = {"tools": chat.tools, "add_generation_prompt": prompt, **_FIXED_DATE}
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=chat.tools,
-                tokenize=False,
-                add_generation_prompt=prompt,
-                date_string=_DATE.strftime("%d %b %Y"),
-                strftime_now=_DATE.strftime,
-            )
+            if chat.tools is None and self._direct:
+                return str(self._direct(messages=messages, **options))
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"{chat.where}: the chat template refuses this row: {error}") from None
-        return text
+
+    def _direct_renderer(self) -> Callable[..., str] | None:
+        """`apply_chat_template` without its checks, which take longer than the rendering does."""
+        from transformers.utils import chat_template_utils
+
+        compile_ = getattr(chat_template_utils, "_compile_jinja_template", None)
+        if compile_ is None:
+            return None
+        template = compile_(self._tokenizer.get_chat_template())
+        render = functools.partial(
+            template.render, documents=None, **self._tokenizer.special_tokens_map
+        )
+        own = render(
+            messages=_PROBE_CHAT.messages, tools=None, add_generation_prompt=False, **_FIXED_DATE
+        )
+        return render if own == self._apply(_PROBE_CHAT, _PROBE_CHAT.messages) else None
 
     def _find_end_token(self) -> str:
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
-        after = self._apply(Chat("a one-turn chat", messages), messages).partition(_PROBE)[2]
+        after = self._apply(_PROBE_CHAT, _PROBE_CHAT.messages).partition(_PROBE)[2]
         closers = [t for t in self._tokenizer.get_added_vocab() if after.lstrip().startswith(t)]
         if not closers:
             raise UserError(

@@ -1,9 +1,11 @@
 """Tokenises rows into a cache entry: `tokens` and `mask` data sets, answers and a summary."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import numpy as np
 from nodewise.checkpoints.folders import copy_files
 from nodewise.data import summary
 from nodewise.data.chat import ChatTemplate, Rendered
-from nodewise.data.formats import Chat, Row, read_rows
+from nodewise.data.formats import Chat, Row, Text, read_rows
 from nodewise.data.holdout import split_rows
 from nodewise.data.indexed import IndexedWriter, token_dtype
 from nodewise.data.tokenizer import load_tokenizer
@@ -39,8 +41,13 @@ def preprocess(spec: DataSpec, folder: Path) -> summary.DataSummary:
         rows = split_rows(read, spec.valid_share, held_out=spec.rows == "held_out")
     with contextlib.ExitStack() as stack:
         writer = _Writer(spec, folder, stack)
-        for batch in itertools.batched(rows, _BATCH_ROWS):
-            writer.add(batch)
+        # The tokenizer lets go of the interpreter, so it works while the next batch is rendered.
+        tokenizing = stack.enter_context(ThreadPoolExecutor(1))
+        batches = (writer.render(batch) for batch in itertools.batched(rows, _BATCH_ROWS))
+        started = (tokenizing.submit(writer.encode, parts) for parts in batches)
+        for encoded, _ in itertools.pairwise(itertools.chain(started, [None])):
+            assert encoded is not None
+            writer.add(encoded.result())
     found = writer.finish()
     if found.samples < 1:
         files = ", ".join(str(file.path) for file in spec.files)
@@ -53,7 +60,7 @@ def preprocess(spec: DataSpec, folder: Path) -> summary.DataSummary:
         raise UserError(f"{files}: none of the {found.rows} rows has a token to learn. {hint}")
     names = [file.path.name for file in spec.tokenizer.files]
     copy_files(names, spec.tokenizer.folder, folder / summary.TOKENIZER)
-    write_json(folder / summary.FILE, found.model_dump())
+    write_json(folder / summary.FILE, dataclasses.asdict(found))
     return found
 
 
@@ -70,6 +77,10 @@ class _Writer:
             self._masks = stack.enter_context(IndexedWriter(folder / "mask", np.uint8))
             self._answers = stack.enter_context((folder / "answers.jsonl").open("w"))
         self._found = summary.DataSummary(method=spec.method, max_length=spec.max_length)
+        # The BOS that this tokenizer puts before plain text, if it puts one.
+        first = self._tokenizer.encode("a")[:1]
+        self._bos = first if first == [self._tokenizer.bos_token_id] else []
+        self._eos = self._tokenizer.eos_token_id
         self._starts_document = True
         self.shortest_cut = 0
 
@@ -77,27 +88,26 @@ class _Writer:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer)
 
-    @cached_property
-    def _bos(self) -> list[int]:
-        """The BOS that this tokenizer puts before plain text, if it puts one."""
-        first: list[int] = self._tokenizer.encode("a")[:1]
-        return first if first == [self._tokenizer.bos_token_id] else []
-
-    def add(self, rows: Sequence[Row]) -> None:
-        parts = [self._template.render(row) if isinstance(row, Chat) else row for row in rows]
-        # A template writes its own BOS, so the tokenizer must not add a second.
-        encodings = self._backend.encode_batch([p.text for p in parts], add_special_tokens=False)
+    def render(self, rows: Sequence[Row]) -> list[Rendered | Text]:
         self._found.rows += len(rows)
         unused = set(self._found.unused_columns).union(*(row.unused for row in rows))
         self._found.unused_columns = sorted(unused)[:_UNUSED_LISTED]
-        for part, encoding in zip(parts, encodings, strict=True):
+        return [self._template.render(row) if isinstance(row, Chat) else row for row in rows]
+
+    def encode(self, parts: list[Rendered | Text]) -> list[tuple[Rendered | Text, Any]]:
+        # A template writes its own BOS, so the tokenizer must not add a second.
+        encodings = self._backend.encode_batch([p.text for p in parts], add_special_tokens=False)
+        return list(zip(parts, encodings, strict=True))
+
+    def add(self, encoded: list[tuple[Rendered | Text, Any]]) -> None:
+        for part, encoding in encoded:
             if isinstance(part, Rendered):
                 self._add_chat(part, encoding)
             else:
                 self._add_text(encoding.ids, part.ends_document)
 
     def finish(self) -> summary.DataSummary:
-        stops = [self._tokenizer.eos_token_id]
+        stops = [self._eos]
         if "_template" in vars(self):
             stops.insert(0, self._backend.token_to_id(self._template.end_token))
         self._found.stop_ids = [stop for stop in dict.fromkeys(stops) if stop is not None]
@@ -125,10 +135,10 @@ class _Writer:
             return
         if self._starts_document and ids[:1] != self._bos:
             ids = self._bos + ids
-        if ends_document and ids[-1:] != [self._tokenizer.eos_token_id]:
-            if self._tokenizer.eos_token_id is None:
+        if ends_document and ids[-1:] != [self._eos]:
+            if self._eos is None:
                 raise UserError("the tokenizer has no eos_token to end a document with.")
-            ids = [*ids, self._tokenizer.eos_token_id]
+            ids = [*ids, self._eos]
         self._starts_document = ends_document
         if self._spec.method == "pretrain":
             self._keep(ids, ends_document)
@@ -148,7 +158,7 @@ class _Writer:
         self._answers.write(json.dumps(answer) + "\n")
 
     def _keep(self, ids: list[int], ends_document: bool) -> None:
-        tokens = np.array(ids, dtype=self._dtype)
+        tokens = np.fromiter(ids, self._dtype, len(ids))
         self._tokens.add(tokens, ends_document)
         self._found.kept += 1
         self._found.tokens += len(ids)

@@ -1,10 +1,11 @@
 """What preprocessing found. It lies beside the tokens, and says how long a run will be."""
 
 import math
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from nodewise.errors import UserError
 
@@ -13,22 +14,23 @@ FILE = "summary.json"
 TOKENIZER = "tokenizer"
 
 
-class DataSummary(BaseModel):
-    format_version: int = 1
+@dataclass
+class DataSummary:
     method: Literal["sft", "pretrain"]
     max_length: int
+    format_version: int = 1
     rows: int = 0
     kept: int = 0
     truncated: int = 0
     dropped_no_target: int = 0
     lost_reasoning: int = 0
-    unused_columns: list[str] = []
+    unused_columns: list[str] = field(default_factory=list)
     tokens: int = 0
     largest_id: int = 0
     # The ids that end an answer.
-    stop_ids: list[int] = []
+    stop_ids: list[int] = field(default_factory=list)
     # The tokenizer's bos_token_id, eos_token_id and pad_token_id.
-    special_ids: dict[str, int | None] = {}
+    special_ids: dict[str, int | None] = field(default_factory=dict)
 
     @property
     def samples(self) -> int:
@@ -49,7 +51,7 @@ class DataSummary(BaseModel):
 
 
 def read_summary(entry: Path) -> DataSummary:
-    summary = DataSummary.model_validate_json((entry / FILE).read_text())
+    summary = TypeAdapter(DataSummary).validate_json((entry / FILE).read_text())
     if summary.format_version > 1:
         raise UserError(f"{entry} was written by a later nodewise. Upgrade, or change cache_dir.")
     return summary

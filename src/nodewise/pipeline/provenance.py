@@ -51,9 +51,10 @@ def begin_segment(task: TrainTask, code: Code) -> None:
 
 
 def _data(data: DataSpec) -> dict[str, Any]:
-    counts = read_summary(data.entry).model_dump(
-        include={"rows", "kept", "truncated", "dropped_no_target", "tokens"}
-    )
+    found = dataclasses.asdict(read_summary(data.entry))
+    counts = {
+        key: found[key] for key in ("rows", "kept", "truncated", "dropped_no_target", "tokens")
+    }
     files = {str(file.path): file.digest for file in data.files}
     return {"files": files, "part": data.rows, "tokenised": str(data.entry), **counts}
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from nodewise.checkpoints.convert import MegatronWeights, Weights
 from nodewise.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
-from nodewise.checkpoints.proven import import_model
+from nodewise.checkpoints.proven import CPU, import_model
 from nodewise.ranks.inputs import unchanged
 from nodewise.specs import ConvertTask, ModelSpec
 from nodewise.storage.cache import build_once
-from nodewise.training.runtime import claim_device
 
 log = logging.getLogger(__name__)
 
@@ -30,5 +29,5 @@ def _build(spec: ModelSpec, cache: Path, folder: Path) -> None:
             source = MegatronWeights(spec.source, spec.architecture)
         else:
             source = HuggingFaceWeights(spec.source, spec.architecture)
-        import_model(source, spec.architecture, spec.assets, folder, claim_device("cpu"))
+        import_model(source, spec.architecture, spec.assets, folder, CPU)
     log.info("Converted %s to %s.", spec.source, spec.entry)

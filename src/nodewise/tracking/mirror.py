@@ -15,6 +15,8 @@ from nodewise.tracking.ledger import Ledger, Sent, Store
 from nodewise.tracking.records import Record
 
 _ID_TAG = "nodewise.id"
+# Marks the experiment as model training; the UI otherwise opens on its pages for LLM traces.
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _MAX_TEXT = 5000
 # MLflow takes 1,000 values in a request, and 100 parameters or tags.
 _STEPS_AT_ONCE, _TEXTS_AT_ONCE = 25, 100
@@ -29,7 +31,7 @@ class Mirror:
         self._experiment: str = (
             found.experiment_id
             if found
-            else self._client.create_experiment(store.experiment, artifacts)
+            else self._client.create_experiment(store.experiment, artifacts, _TRAINING)
         )
 
     def send(self, record: Record, ledger: Ledger) -> None:
