@@ -10,7 +10,7 @@ from nodewise.errors import UserError
 from nodewise.launch import slurm
 from nodewise.pipeline.code import ROOT
 from nodewise.pipeline.controller import Controller, load_config
-from nodewise.pipeline.invocation import pointer_to, snakemake_arguments
+from nodewise.pipeline.invocation import execute, pointer_to, snakemake_arguments
 from nodewise.pipeline.plan import make_plan
 from nodewise.pipeline.summary import plan_summary
 from nodewise.storage.files import write_text
@@ -59,10 +59,11 @@ def _find_profile(name: str) -> Path:
 
 
 def _snakemake(arguments: list[str], directory: Path) -> None:
-    from snakemake.cli import main
-
+    # The Snakefile reads the command line too.
     sys.argv = ["snakemake", *arguments]
     try:
-        main(arguments)
+        succeeded = execute(arguments)
     finally:
         os.chdir(directory)
+    if not succeeded:
+        raise SystemExit(1)

@@ -26,10 +26,22 @@ class Invocation:
 
 def snakemake_arguments(command_line: list[str]) -> Any:
     """With the profiles applied."""
+    return _parse(command_line)[1]
+
+
+def execute(command_line: list[str]) -> bool:
+    from snakemake.cli import args_to_api
+
+    parser, arguments = _parse(command_line)
+    return bool(args_to_api(arguments, parser))
+
+
+def _parse(command_line: list[str]) -> Any:
+    """Without the line about profiles that Snakemake prints each time."""
     from snakemake.cli import parse_args
 
     with contextlib.redirect_stderr(io.StringIO()):
-        return parse_args(command_line)[1]
+        return parse_args(command_line)
 
 
 def read_invocation(workflow: Any) -> Invocation:
