@@ -85,7 +85,7 @@ def write_torch_dist(
     # No loader checks the CRC of a torch file, which takes a third of the writing time.
     with (
         warnings.catch_warnings(action="ignore"),
-        serialization.patch({"save.compute_crc32": False}),
+        serialization.patch({"save.compute_crc32": False}),  # type: ignore[attr-defined]
     ):
         dcp.save(
             {}, storage_writer=writer, planner=OnDemand(flatten_state_dict=False), no_dist=True
