@@ -41,7 +41,7 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
     from nodewise.rollout.collect import Collector
     from nodewise.rollout.decoder import Decoder
     from nodewise.rollout.interface import Sampling
-    from nodewise.specs import RewardSpec
+    from nodewise.specs.run import RewardSpec
 
     sizes = {"global_batch_size": work.prompts, "micro_batch_size": work.micro_batch_size}
     config = ours.config_of(

@@ -7,7 +7,7 @@ from nodewise.engines.record import Record
 from nodewise.errors import Diverged
 from nodewise.frameworks.engines import handed_over
 from nodewise.pipeline.inputs import resolve_inputs
-from nodewise.specs import TrainTask
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.run_folder import RunFolder
 from tests.frameworks.made_logs import megatron_line, verl_line
 from tests.support import runs

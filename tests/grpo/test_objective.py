@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
-from nodewise.config.schema import Grpo
+from nodewise.config.sections.grpo import Grpo
 from nodewise.data.samples import IGNORE, Question
 from nodewise.errors import UserError
 from nodewise.grpo.advantages import advantages, experiences

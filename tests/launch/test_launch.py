@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 from nodewise.launch import failures, resources
 from nodewise.launch.slurm import Partition, device_count
@@ -11,7 +11,7 @@ from nodewise.models.architecture import read_architecture
 from nodewise.models.layout import Layout
 from nodewise.pipeline.code import copy_code
 from nodewise.pipeline.plan import make_plan
-from nodewise.specs import PreprocessTask
+from nodewise.specs.tasks import PreprocessTask
 from nodewise.training import runtime
 from tests.support import runs
 from tests.support.ranks import RanksFailed, on_ranks

@@ -10,7 +10,7 @@ from nodewise.pipeline import identity
 from nodewise.pipeline.claim import claim
 from nodewise.pipeline.plan import STAGES, make_plan
 from nodewise.ranks import preprocess
-from nodewise.specs import PreprocessTask
+from nodewise.specs.tasks import PreprocessTask
 from nodewise.storage.run_folder import RunFolder
 from tests.support import runs, tiny
 

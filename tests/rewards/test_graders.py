@@ -5,7 +5,7 @@ import pytest
 
 from nodewise.rewards import graders
 from nodewise.rewards.scorer import Scorer
-from nodewise.specs import RewardSpec
+from nodewise.specs.run import RewardSpec
 from nodewise.storage.files import read_lines
 from tests.support.needs import shared
 

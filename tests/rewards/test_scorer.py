@@ -4,7 +4,7 @@ import textwrap
 import psutil
 import pytest
 
-from nodewise.config.schema import Grpo
+from nodewise.config.sections.grpo import Grpo
 from nodewise.errors import UserError
 from nodewise.rewards.resolve import resolve_rewards
 from nodewise.rewards.scorer import Scorer

@@ -5,7 +5,7 @@ from typing import Any
 
 from nodewise.checkpoints import folders
 from nodewise.data.summary import TOKENIZER, read_summary
-from nodewise.specs import RunSpec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.files import read_json, write_json, write_text
 
 

@@ -21,7 +21,7 @@ from nodewise.data.holdout import split_rows
 from nodewise.data.indexed import IndexedWriter, token_dtype
 from nodewise.data.tokenizer import load_tokenizer
 from nodewise.errors import UserError
-from nodewise.specs import DataSpec
+from nodewise.specs.data import DataSpec
 from nodewise.storage.files import write_json
 
 _BATCH_ROWS = 1024

@@ -15,7 +15,7 @@ from nodewise.frameworks.logs import without_colours
 from nodewise.frameworks.megatron_log import MegatronReader
 from nodewise.frameworks.verl_log import VerlReader
 from nodewise.node import mailbox
-from nodewise.specs import TrainTask
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.files import append_line, link_or_copy, staged_folder
 from nodewise.storage.run_folder import RunFolder
 

@@ -13,7 +13,7 @@ from nodewise.evaluation.loss import validation_loss
 from nodewise.rollout import statistics
 from nodewise.rollout.collect import Group
 from nodewise.rollout.setup import collecting, generator_for
-from nodewise.specs import RewardSpec, RunSpec
+from nodewise.specs.run import RewardSpec, RunSpec
 from nodewise.storage.files import write_json, write_lines
 from nodewise.training.model import Model
 

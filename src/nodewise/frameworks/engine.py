@@ -9,7 +9,7 @@ from typing import Any, Literal
 from nodewise.config.schema import KEYS, Config
 from nodewise.errors import UserError
 from nodewise.frameworks.draft import Draft
-from nodewise.specs import RunSpec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.run_folder import RunFolder
 
 # Of the sections that say how to train, what no trainer is told: nodewise sees to it.

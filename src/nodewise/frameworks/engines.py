@@ -11,7 +11,8 @@ from nodewise.errors import UserError
 from nodewise.frameworks import llamafactory, megatron_engine, swift, verl
 from nodewise.frameworks.engine import Start, given_in, split_off
 from nodewise.models.layout import layout_of
-from nodewise.specs import Handover, RunSpec, TrainTask
+from nodewise.specs.run import RunSpec
+from nodewise.specs.tasks import Handover, TrainTask
 from nodewise.storage.files import write_text
 
 ENGINES = {each.ENGINE.name: each.ENGINE for each in (swift, llamafactory, verl, megatron_engine)}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nodewise.config.schema import Grpo
+from nodewise.config.sections.grpo import Grpo
 from nodewise.data.samples import IGNORE, Sample
 from nodewise.rollout.collect import Group
 from nodewise.rollout.statistics import has_signal

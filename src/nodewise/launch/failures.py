@@ -12,7 +12,7 @@ from typing import Literal
 from pydantic import Field
 
 from nodewise.errors import Diverged, NodewiseError, UserError
-from nodewise.specs import Spec
+from nodewise.specs.files import Spec
 
 # An `echo` is a rank noticing that another has failed. A `fault` is the hardware's.
 Kind = Literal[

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nodewise.checkpoints import folders
 from nodewise.launch.remote import Remote, Unreachable
-from nodewise.specs import RunSpec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.files import link_or_copy, read_json, staged_folder
 from nodewise.storage.run_folder import RunFolder
 

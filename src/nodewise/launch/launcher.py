@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.launch.lifetime import die_with_parent
-from nodewise.specs import Task
+from nodewise.specs.tasks import Task
 
 _ENDING_S = 3
 

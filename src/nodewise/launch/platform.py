@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 from nodewise.launch.launcher import Launcher, Link, spawn
 from nodewise.launch.lifetime import die_with_parent

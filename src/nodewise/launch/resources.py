@@ -5,7 +5,7 @@ import re
 import shlex
 
 from nodewise.config import units
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError, did_you_mean
 from nodewise.launch.accelerators import ACCELERATORS
 from nodewise.launch.slurm import Partition, device_count

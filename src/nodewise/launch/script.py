@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.launch import wire
 from nodewise.launch.accelerators import ACCELERATORS
 from nodewise.launch.places import Places

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 from nodewise.launch import resources, slurm
 from nodewise.launch.accelerators import ACCELERATORS

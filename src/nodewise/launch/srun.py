@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 from nodewise.launch import slurm
 from nodewise.launch.launcher import Launcher, Link, spawn

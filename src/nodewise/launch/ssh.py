@@ -9,12 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from nodewise.checkpoints import folders
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 from nodewise.launch.gathering import gather_results
 from nodewise.launch.launcher import Launcher, Link, spawn
 from nodewise.launch.remote import Remote, Unreachable
-from nodewise.specs import DoctorTask, Task, TrainTask
+from nodewise.specs.tasks import DoctorTask, Task, TrainTask
 from nodewise.storage.files import write_json
 from nodewise.storage.run_folder import RunFolder
 

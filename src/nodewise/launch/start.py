@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from secrets import token_hex
 
-from nodewise.config.schema import Cluster
 from nodewise.config.secrets import Secrets
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import NodewiseError
 from nodewise.launch.launcher import Launcher, Local
 from nodewise.launch.nodes import Nodes
@@ -20,7 +20,7 @@ from nodewise.launch.srun import Srun
 from nodewise.launch.ssh import Ssh
 from nodewise.launch.supervise import Attendant, supervise
 from nodewise.preflight.conduct import run_preflight
-from nodewise.specs import Task
+from nodewise.specs.tasks import Task
 from nodewise.storage.files import PRIVATE, write_json, write_text
 
 LAUNCHERS: dict[str, type[Launcher]] = {"local": Local, "slurm": Srun, "ssh": Ssh, "env": Platform}

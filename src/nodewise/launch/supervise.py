@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.launch import watchdog
 from nodewise.launch.failures import Failure, LaunchFailed, first_cause
 from nodewise.launch.nodes import Nodes

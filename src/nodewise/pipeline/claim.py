@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from nodewise.checkpoints import folders
 from nodewise.pipeline import identity
 from nodewise.pipeline.identity import RunState
-from nodewise.specs import RunSpec, TrainTask
+from nodewise.specs.run import RunSpec
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.files import read_lines, write_lines
 from nodewise.storage.run_folder import RunFolder
 

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from nodewise.specs import Spec
+from nodewise.specs.files import Spec
 from nodewise.storage.cache import build_once, fingerprint
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -12,7 +12,8 @@ from nodewise.pipeline.inputs import check_inputs, resolve_inputs
 from nodewise.pipeline.job import Job
 from nodewise.pipeline.status import Status
 from nodewise.sources.model import resolve_model
-from nodewise.specs import ConvertTask, EvaluateTask, PreprocessTask, RunSpec
+from nodewise.specs.run import RunSpec
+from nodewise.specs.tasks import ConvertTask, EvaluateTask, PreprocessTask
 
 # More weights than this are spread over a node's devices.
 _ONE_DEVICE = 8e9

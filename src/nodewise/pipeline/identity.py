@@ -9,7 +9,7 @@ from nodewise.config.schema import changed_results
 from nodewise.data.summary import read_summary
 from nodewise.errors import UserError
 from nodewise.frameworks.engines import steps_of_epochs
-from nodewise.specs import RunSpec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.cache import fingerprint
 from nodewise.storage.files import read_json, write_json
 from nodewise.storage.run_folder import RunFolder

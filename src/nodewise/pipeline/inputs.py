@@ -17,7 +17,9 @@ from nodewise.planning.review import layout_warnings
 from nodewise.rewards.resolve import check_references, resolve_rewards
 from nodewise.sources.data import resolve_source
 from nodewise.sources.model import has_chat_template, resolve_model, resolve_tokenizer
-from nodewise.specs import DataSpec, InputFile, Rows, RunSpec, TokenizerSpec
+from nodewise.specs.data import DataSpec, Rows, TokenizerSpec
+from nodewise.specs.files import InputFile
+from nodewise.specs.run import RunSpec
 from nodewise.storage.cache import fingerprint
 from nodewise.storage.run_folder import RunFolder
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from nodewise.checkpoints.folders import last_whole_step
 from nodewise.config.loader import with_values
-from nodewise.config.schema import Cluster, Config
+from nodewise.config.schema import Config
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 from nodewise.frameworks.engines import check_layout
 from nodewise.launch import resources, slurm
@@ -22,7 +23,10 @@ from nodewise.launch.site import check_launcher, resolve_cluster
 from nodewise.pipeline import identity
 from nodewise.pipeline.code import Code, describe_code
 from nodewise.pipeline.inputs import check_inputs, resolve_inputs
-from nodewise.specs import DataSpec, InputFile, ModelSpec, RunSpec, Spec
+from nodewise.specs.data import DataSpec
+from nodewise.specs.files import InputFile, Spec
+from nodewise.specs.model import ModelSpec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.cache import fingerprint
 from nodewise.storage.run_folder import RunFolder
 from nodewise.tuning import records

@@ -11,7 +11,9 @@ from typing import Any
 from nodewise.data.summary import read_summary
 from nodewise.models.layout import layout_of
 from nodewise.pipeline.code import Code
-from nodewise.specs import DataSpec, RunSpec, TrainTask
+from nodewise.specs.data import DataSpec
+from nodewise.specs.run import RunSpec
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.files import read_json, write_json
 from nodewise.storage.run_folder import RunFolder
 

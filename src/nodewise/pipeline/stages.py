@@ -18,7 +18,7 @@ from nodewise.pipeline.status import Status
 from nodewise.pipeline.training import train
 from nodewise.report.page import write_report
 from nodewise.sources import hub
-from nodewise.specs import ConvertTask, DoctorTask, PreprocessTask
+from nodewise.specs.tasks import ConvertTask, DoctorTask, PreprocessTask
 from nodewise.storage.files import write_text
 from nodewise.storage.lock import locked
 from nodewise.tuning.ledger import Ledger

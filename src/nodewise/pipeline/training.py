@@ -20,7 +20,7 @@ from nodewise.pipeline.inputs import run_warnings
 from nodewise.pipeline.job import CutShort, Job
 from nodewise.pipeline.status import Status
 from nodewise.planning.setup import record_setup
-from nodewise.specs import TrainTask
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.files import PRIVATE, read_json, shows_up, write_json, write_text
 from nodewise.storage.lock import locked
 

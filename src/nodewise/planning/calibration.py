@@ -14,7 +14,7 @@ from nodewise.planning.hardware import Survey, hardware_of
 from nodewise.planning.layouts import predict
 from nodewise.planning.scenario import Lengths, Scenario
 from nodewise.planning.setup import UNTIMED_STEPS, Setup, lengths_of, read_setup
-from nodewise.specs import RunSpec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.files import read_json
 from nodewise.storage.run_folder import RunFolder
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.models.devices import DEVICES, Device, recognise
 from nodewise.planning.scenario import GIB, Hardware, Link
 

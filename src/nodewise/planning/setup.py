@@ -10,7 +10,7 @@ from nodewise.config.schema import Config
 from nodewise.data.samples import IGNORE, Samples
 from nodewise.models.architecture import Architecture
 from nodewise.planning.scenario import Lengths
-from nodewise.specs import RunSpec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.files import last_lines, read_json, write_json
 from nodewise.storage.run_folder import RunFolder
 

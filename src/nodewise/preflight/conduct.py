@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.launch.accelerators import ACCELERATORS
 from nodewise.launch.nodes import Nodes
 from nodewise.launch.wire import Message
@@ -12,7 +12,7 @@ from nodewise.preflight.hosts import check_hosts
 from nodewise.preflight.network import Network, candidates
 from nodewise.preflight.rdma import rdma_variables
 from nodewise.preflight.survey import Host
-from nodewise.specs import DoctorTask, Task, TrainTask
+from nodewise.specs.tasks import DoctorTask, Task, TrainTask
 
 # In a larger job, a node calls only the first node and its next few neighbours.
 _PEERS = 8

@@ -17,7 +17,7 @@ import psutil
 
 from nodewise.launch.accelerators import ACCELERATORS
 from nodewise.preflight.probe import Beacon
-from nodewise.specs import Spec
+from nodewise.specs.files import Spec
 
 NEEDED_PACKAGES = ("torch", "megatron-core", "transformers", "tokenizers", "numpy", "pyarrow")
 _OTHER_PACKAGES = ("triton", "math-verify", "torch-npu")

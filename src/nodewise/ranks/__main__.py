@@ -16,7 +16,7 @@ from nodewise.errors import NodewiseError
 from nodewise.launch import failures
 from nodewise.node import mailbox
 from nodewise.ranks.noise import quieten
-from nodewise.specs import Task, TrainTask
+from nodewise.specs.tasks import Task, TrainTask
 
 
 def main() -> None:

@@ -9,7 +9,8 @@ from nodewise.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
 from nodewise.checkpoints.proven import CPU, import_model
 from nodewise.node import mailbox
 from nodewise.ranks.inputs import unchanged
-from nodewise.specs import ConvertTask, ModelSpec
+from nodewise.specs.model import ModelSpec
+from nodewise.specs.tasks import ConvertTask
 from nodewise.storage.cache import build_once
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from nodewise.kernels.choose import kernels_for
 from nodewise.models.layout import Layout, layout_of
 from nodewise.ranks.links import check_links
-from nodewise.specs import DoctorTask
+from nodewise.specs.tasks import DoctorTask
 from nodewise.storage.run_folder import RunFolder
 from nodewise.training import runtime
 

@@ -12,7 +12,7 @@ from nodewise.engines.ray import Ray
 from nodewise.engines.record import Record
 from nodewise.launch import failures
 from nodewise.node import mailbox
-from nodewise.specs import DoctorTask, TrainTask
+from nodewise.specs.tasks import DoctorTask, TrainTask
 from nodewise.storage.files import write_json
 
 _LAST_LINES = 25

@@ -5,7 +5,7 @@ import torch
 from nodewise.checkpoints import folders
 from nodewise.evaluation.evaluate import evaluate
 from nodewise.models.layout import layout_of
-from nodewise.specs import EvaluateTask
+from nodewise.specs.tasks import EvaluateTask
 from nodewise.storage.run_folder import RunFolder
 from nodewise.training import runtime
 from nodewise.training.model import Model

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nodewise.errors import UserError
-from nodewise.specs import InputFile
+from nodewise.specs.files import InputFile
 from nodewise.storage.cache import file_digest
 
 

@@ -10,7 +10,7 @@ from nodewise.evaluation.loss import validation_loss
 from nodewise.grpo.reference import Reference
 from nodewise.grpo.steps import Grpo
 from nodewise.rollout.setup import collecting, generator_for
-from nodewise.specs import TrainTask
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.run_folder import RunFolder
 from nodewise.training.loop import Method
 from nodewise.training.supervised import Supervised

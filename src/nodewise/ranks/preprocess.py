@@ -7,7 +7,8 @@ from pathlib import Path
 from nodewise.data.preprocess import preprocess
 from nodewise.node import mailbox
 from nodewise.ranks.inputs import unchanged
-from nodewise.specs import DataSpec, PreprocessTask
+from nodewise.specs.data import DataSpec
+from nodewise.specs.tasks import PreprocessTask
 from nodewise.storage.cache import build_once
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from nodewise.node import mailbox
 from nodewise.ranks.census import record_ranks
 from nodewise.ranks.links import check_links
 from nodewise.ranks.methods import method_of
-from nodewise.specs import TrainTask
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.files import staged_folder
 from nodewise.storage.run_folder import RunFolder
 from nodewise.training import memory, runtime

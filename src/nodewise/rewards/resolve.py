@@ -6,11 +6,11 @@ import tokenize
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nodewise.config.schema import Grpo
+from nodewise.config.sections.grpo import Grpo
 from nodewise.data.formats import Chat, Row
 from nodewise.errors import UserError, did_you_mean
 from nodewise.rewards import graders
-from nodewise.specs import RewardSpec
+from nodewise.specs.run import RewardSpec
 
 _ROWS_CHECKED = 2000
 

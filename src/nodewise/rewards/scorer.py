@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from nodewise.errors import UserError
-from nodewise.specs import RewardSpec
+from nodewise.specs.run import RewardSpec
 
 _LOADING_S = 600
 

@@ -11,7 +11,7 @@ from nodewise.rewards.scorer import Scorer
 from nodewise.rollout.collect import Collector
 from nodewise.rollout.decoder import Decoder
 from nodewise.rollout.interface import Generator, Sampling
-from nodewise.specs import RewardSpec, RunSpec
+from nodewise.specs.run import RewardSpec, RunSpec
 from nodewise.training.model import Model
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nodewise.rewards.scorer import Score
 from nodewise.rollout.collect import Group, Rollout
-from nodewise.specs import RewardSpec
+from nodewise.specs.run import RewardSpec
 
 
 def first_grader(rewards: Sequence[RewardSpec]) -> int | None:

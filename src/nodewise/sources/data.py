@@ -5,11 +5,11 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from nodewise.config.schema import Source
+from nodewise.config.sections.data import Source
 from nodewise.data.readers import SUFFIXES
 from nodewise.errors import UserError, did_you_mean
 from nodewise.sources import demo, hub
-from nodewise.specs import InputFile
+from nodewise.specs.files import InputFile
 from nodewise.storage.cache import file_digest
 
 _PREFERRED = (".parquet", ".jsonl", ".ndjson", ".json", ".txt")

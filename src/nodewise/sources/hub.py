@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nodewise.errors import UserError
-from nodewise.specs import HubFile, InputFile, Spec
+from nodewise.specs.files import HubFile, InputFile, Spec
 from nodewise.storage.cache import fingerprint
 from nodewise.storage.files import write_text
 

@@ -11,7 +11,9 @@ from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture, read_architecture
 from nodewise.models.tensors import check_huggingface_tensors
 from nodewise.sources import hub
-from nodewise.specs import InputFile, ModelSpec, TokenizerSpec
+from nodewise.specs.data import TokenizerSpec
+from nodewise.specs.files import InputFile
+from nodewise.specs.model import ModelSpec
 from nodewise.storage.cache import file_digest, fingerprint
 from nodewise.storage.files import read_json
 

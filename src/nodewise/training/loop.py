@@ -12,7 +12,7 @@ import torch.distributed as dist
 from nodewise.errors import Diverged
 from nodewise.node import mailbox
 from nodewise.rewards.signal import SILENT_STEPS, missing_signal
-from nodewise.specs import TrainTask
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.files import append_line, last_lines
 from nodewise.storage.run_folder import RunFolder, headline
 from nodewise.training.saving import Saver, load_optimizer

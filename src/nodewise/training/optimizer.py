@@ -15,7 +15,8 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
-from nodewise.config.schema import Config, Train
+from nodewise.config.schema import Config
+from nodewise.config.sections.train import Train
 from nodewise.training import compat
 from nodewise.training.clock import Clock
 from nodewise.training.model import Model

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
-from nodewise.config.schema import Cluster
+from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import NodewiseError, UserError
 from nodewise.launch.accelerators import ACCELERATORS
 from nodewise.models.layout import Layout

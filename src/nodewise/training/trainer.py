@@ -9,7 +9,8 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from nodewise.config.schema import Config, DeviceFigures
+from nodewise.config.schema import Config
+from nodewise.config.sections.cluster import DeviceFigures
 from nodewise.data.samples import Sample
 from nodewise.models.devices import recognise
 from nodewise.models.layout import Layout

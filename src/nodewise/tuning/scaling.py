@@ -4,7 +4,8 @@ from nodewise.config.loader import with_values
 from nodewise.config.schema import Config
 from nodewise.errors import UserError
 from nodewise.frameworks.engines import check_layout
-from nodewise.specs import RunSpec, Spec
+from nodewise.specs.files import Spec
+from nodewise.specs.run import RunSpec
 from nodewise.tuning.records import Point
 from nodewise.tuning.space import identity_of
 

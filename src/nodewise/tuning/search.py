@@ -17,7 +17,7 @@ from optuna.exceptions import ExperimentalWarning
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
-from nodewise.config.schema import Range
+from nodewise.config.sections.studies import Range
 from nodewise.tuning.records import INTERRUPTED, Point, Study, Trial, maximises
 from nodewise.tuning.space import SweepSpec, is_whole_number
 

@@ -8,7 +8,7 @@ from nodewise.planning.calibration import scenario_of
 from nodewise.planning.layouts import RECOMPUTE, Prediction, predict
 from nodewise.planning.memory import capacity_gb
 from nodewise.planning.scenario import Scenario
-from nodewise.specs import RunSpec
+from nodewise.specs.run import RunSpec
 from nodewise.tuning.records import Point
 from nodewise.tuning.space import SweepSpec
 

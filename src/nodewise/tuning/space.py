@@ -6,13 +6,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from nodewise.config.loader import check_value, unknown_key, with_values
-from nodewise.config.schema import KEYS, Config, Range, effect_of
+from nodewise.config.schema import KEYS, Config, effect_of
 from nodewise.config.secrets import SECRET_NAME
+from nodewise.config.sections.studies import Range
 from nodewise.errors import UserError
 from nodewise.frameworks.engines import check_layout
 from nodewise.models.layout import divisors, tensor_sizes
 from nodewise.planning.layouts import RECOMPUTE
-from nodewise.specs import RunSpec, Spec
+from nodewise.specs.files import Spec
+from nodewise.specs.run import RunSpec
 from nodewise.storage.cache import fingerprint
 from nodewise.tuning.records import Point
 

@@ -19,7 +19,8 @@ from nodewise.pipeline.identity import total_steps
 from nodewise.pipeline.job import Job
 from nodewise.pipeline.status import Status
 from nodewise.planning.setup import UNTIMED_STEPS, record_setup
-from nodewise.specs import RunSpec, TrainTask
+from nodewise.specs.run import RunSpec
+from nodewise.specs.tasks import TrainTask
 from nodewise.storage.files import last_lines, read_json, read_lines, shows_up
 from nodewise.storage.run_folder import RunFolder, StudyFolder
 from nodewise.tuning.records import DIVERGED, OUT_OF_MEMORY, Trial

@@ -1,0 +1,29 @@
+"""A model to convert and train."""
+
+from pathlib import Path
+from typing import Literal
+
+from nodewise.models.architecture import Architecture
+from nodewise.specs.files import InputFile, Spec
+
+
+class ModelSpec(Spec):
+    """A model as it comes, and the cache entry that holds it as an mcore checkpoint."""
+
+    key: str
+    entry: Path
+    format: Literal["huggingface", "mcore", "random"]
+    source: Path
+    # The folder with config.json.
+    assets: Path
+    files: list[InputFile]
+    seed: int | None
+    commit: str | None
+    # None if only another trainer knows the model.
+    shape: Architecture | None
+    weights: int
+
+    @property
+    def architecture(self) -> Architecture:
+        assert self.shape is not None
+        return self.shape
