@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.workloads import NO_TARGET, WARM_UP_STEPS, Measurement, Row, Workload
+from benchmarks.workloads import MICRO_BATCHES, NO_TARGET, WARM_UP_STEPS, Measurement, Row, Workload
 from nodewise.config.schema import Config
 from nodewise.data.samples import IGNORE, Sample
 from nodewise.models.architecture import read_architecture
@@ -45,8 +45,9 @@ def profiled(step: Callable[[], object]) -> None:
         _print_kernels(profile)
 
 
-def nodewise(work: Workload) -> Measurement:
-    sizes = {"global_batch_size": len(work.steps[0]), "micro_batch_size": work.micro_batch_size}
+def nodewise(work: Workload, micro_batches: int = MICRO_BATCHES) -> Measurement:
+    rows = len(work.steps[0])
+    sizes = {"global_batch_size": rows, "micro_batch_size": rows // micro_batches}
     config = config_of(train=sizes)
     samples = [[_sample(row) for row in step] for step in work.steps]
     with random_trainer(work.model, config, len(samples)) as trainer:

@@ -141,6 +141,7 @@ def trl(
         optim="adamw_torch_fused",
         gradient_checkpointing=False,
         use_liger_kernel=liger,
+        liger_kernel_config=dict.fromkeys(("rope", "rms_norm", "swiglu"), not compiled),
         padding_free=padding_free,
         max_length=None,
         pad_to_multiple_of=8,

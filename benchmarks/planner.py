@@ -2,21 +2,19 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import statistics
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.processes import fresh_processes
 from nodewise.config.schema import Config
 from nodewise.models.architecture import read_architecture
 from nodewise.planning.hardware import hardware_of
 from nodewise.planning.layouts import predict
 from nodewise.planning.scenario import Lengths, Scenario
-from nodewise.ranks.noise import quieten
 
 _FIELDS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size"),
@@ -44,11 +42,6 @@ _MICRO_BATCHES, _WARM_UP, _TIMED = 4, 2, 3
 class Measured(NamedTuple):
     step_s: float
     memory_gb: float
-
-
-def _import() -> None:
-    quieten()
-    import benchmarks.ours  # noqa: F401
 
 
 def _measure(folder: Path, config: Config) -> Measured | None:
@@ -93,19 +86,6 @@ def _cases(scratch: Path, device: str) -> Iterator[tuple[Path, Config]]:
             yield folder, Config.model_validate(sections)
 
 
-def _processes() -> Iterator[ProcessPoolExecutor]:
-    """One for each measurement. The next imports its libraries while the last is at work."""
-
-    def started() -> ProcessPoolExecutor:
-        (pool := ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))).submit(_import)
-        return pool
-
-    ahead = started()
-    while True:
-        ready, ahead = ahead, started()
-        yield ready
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="h100")
@@ -117,7 +97,8 @@ def main() -> None:
     errors, surprises = {"Memory": [], "Step time": []}, 0
     with tempfile.TemporaryDirectory() as scratch:
         cases = [case for case in _cases(Path(scratch), given.device) if given.only in case[0].name]
-        for (folder, config), pool in zip(cases, _processes(), strict=False):
+        pools = fresh_processes("benchmarks.ours" for _ in cases)
+        for (folder, config), pool in zip(cases, pools, strict=True):
             model, hardware = (
                 read_architecture(folder / "config.json"),
                 hardware_of(config.cluster, []),

@@ -3,47 +3,45 @@
 import argparse
 import functools
 import importlib.metadata
-import multiprocessing
 import os
+import re
 import subprocess
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from benchmarks import workloads
+from benchmarks.processes import fresh_processes
 from benchmarks.workloads import Measurement, Rollouts, Workload
 from nodewise.ranks.noise import quieten
 
 Work = Workload | Rollouts
-Contender = Callable[[Any], Measurement]
 
 
-def _call(module: str, name: str, work: Work, **settings: object) -> Measurement:
-    """Only the contender's own process imports its libraries."""
-    return getattr(importlib.import_module(f"benchmarks.{module}"), name)(work, **settings)
+class Contender:
+    """A function of a module in this package, which only its own process imports."""
+
+    def __init__(self, module: str, function: str, **settings: object) -> None:
+        self.module, self._function, self._settings = f"benchmarks.{module}", function, settings
+
+    def __call__(self, work: Work) -> Measurement:
+        return getattr(importlib.import_module(self.module), self._function)(work, **self._settings)
 
 
 def _line_up(
     data: Path, tokenizer: str
 ) -> dict[str, tuple[Callable[[], Work], dict[str, Contender]]]:
-    ours = functools.partial(_call, "ours", "nodewise")
-
-    def loop(**settings: object) -> Contender:
-        return functools.partial(_call, "peers", "transformers_loop", **settings)
-
-    def trl(**settings: int) -> Contender:
-        return functools.partial(_call, "peers", "trl", **settings)
-
-    our_grpo, trl_grpo = (functools.partial(_call, "grpo", name) for name in ("nodewise", "trl"))
+    ours = functools.partial(Contender, "ours", "nodewise")
+    loop, trl = (functools.partial(Contender, "peers", f) for f in ("transformers_loop", "trl"))
+    our_grpo, trl_grpo = (functools.partial(Contender, "grpo", f) for f in ("nodewise", "trl"))
     qwen, llama = data / "configs" / "Qwen2-0.5B", data / "configs" / "Llama-3.2-3B"
     rows = data / "gsm8k" / "train.jsonl"
     return {
         "qwen": (
             lambda: workloads.fixed_length("Qwen2-0.5B, 4 x 4,096", qwen, 4, 4096),
             {
-                "nodewise": ours,
+                "nodewise": ours(),
                 "transformers, Liger": loop(liger=True),
                 "transformers, blocks compiled, Liger's loss": loop(compiled="blocks", liger=True),
                 "transformers, blocks and loss compiled": loop(compiled="blocks and loss"),
@@ -52,7 +50,7 @@ def _line_up(
         "llama": (
             lambda: workloads.fixed_length("Llama-3.2-3B, 1 x 8,192", llama, 1, 8192),
             {
-                "nodewise": ours,
+                "nodewise": ours(),
                 "transformers, blocks and loss compiled": loop(compiled="blocks and loss"),
                 "transformers, blocks compiled, Liger's loss": loop(compiled="blocks", liger=True),
                 "transformers, blocks and loss compiled, every 4th block checkpointed": loop(
@@ -63,45 +61,48 @@ def _line_up(
         "gsm8k": (
             lambda: workloads.gsm8k("Qwen2-0.5B, GSM8K, 256 rows", qwen, rows, tokenizer),
             {
-                "nodewise": ours,
+                "nodewise": ours(),
                 "TRL, sorted by length, Liger": trl(liger=True),
                 "TRL, padding-free, Liger": trl(padding_free=True, liger=True),
                 "TRL, padding-free, blocks compiled": trl(padding_free=True, compiled=True),
+                "TRL, padding-free, blocks compiled, Liger's loss": trl(
+                    padding_free=True, compiled=True, liger=True
+                ),
+                "nodewise, as 2 x 128 rows": ours(micro_batches=2),
                 "TRL, padding-free, Liger, as 2 x 128 rows": trl(
                     padding_free=True, liger=True, micro_batches=2
+                ),
+                "TRL, padding-free, blocks compiled, as 2 x 128 rows": trl(
+                    padding_free=True, compiled=True, micro_batches=2
+                ),
+                "TRL, padding-free, blocks compiled, Liger's loss, as 2 x 128 rows": trl(
+                    padding_free=True, compiled=True, liger=True, micro_batches=2
                 ),
             },
         ),
         "grpo": (
             lambda: Rollouts("Qwen2-0.5B, GRPO, 32 x 8, 128 + 256", qwen),
             {
-                "nodewise": our_grpo,
-                "nodewise, with a KL loss and top-p 0.9": functools.partial(
-                    our_grpo, kl_coef=0.001, top_p=0.9
-                ),
-                "TRL, generate": trl_grpo,
-                "TRL, continuous batching": functools.partial(
-                    trl_grpo, use_transformers_continuous_batching=True
-                ),
-                "TRL, static cache, compiled": functools.partial(
-                    trl_grpo, cache_implementation="static"
-                ),
+                "nodewise": our_grpo(),
+                "nodewise, with a KL loss and top-p 0.9": our_grpo(kl_coef=0.001, top_p=0.9),
+                "TRL, generate": trl_grpo(),
+                "TRL, continuous batching": trl_grpo(use_transformers_continuous_batching=True),
+                "TRL, static cache, compiled": trl_grpo(cache_implementation="static"),
             },
         ),
         "tail": (
             lambda: Rollouts("The same, long tail", qwen, max_new_tokens=2048, mean_length=256),
-            {"nodewise": our_grpo},
+            {"nodewise": our_grpo()},
         ),
         "queue": (
             lambda: Rollouts("The same, 128 x 8", qwen, 128, max_new_tokens=2048, mean_length=256),
-            {"nodewise": our_grpo},
+            {"nodewise": our_grpo()},
         ),
     }
 
 
-def _measure(contender: Contender, work: Work) -> str:
-    """Each in a process of its own, so that none inherits another's memory or patches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten) as process:
+def _measure(process: ProcessPoolExecutor, contender: Contender, work: Work) -> str:
+    with process:
         try:
             found = process.submit(contender, work).result()
         except Exception as error:
@@ -124,7 +125,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="holds configs/<model>/config.json and gsm8k/")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", nargs="+", help="qwen llama gsm8k grpo tail queue; default: all")
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
+    parser.add_argument("--only", default="", help="a pattern for contenders' names")
     given = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -135,11 +136,16 @@ def main() -> None:
     print(", ".join(f"{package} {_version(package)}" for package in packages))
     print("\n| Work | Trainer | Tokens/s | GiB | |\n|---|---|--:|--:|---|", flush=True)
     line_up = _line_up(given.data, given.tokenizer)
-    for make, contenders in (line_up[name] for name in given.work or line_up):
-        work = make()
-        for name, contender in contenders.items():
-            if any(part in name for part in given.only):
-                print(f"| {work.title} | {name} | {_measure(contender, work)} |", flush=True)
+    rows = [
+        (work, name, contender)
+        for make, contenders in (line_up[name] for name in given.work or line_up)
+        for work in [make()]
+        for name, contender in contenders.items()
+        if re.search(given.only, name)
+    ]
+    processes = fresh_processes(contender.module for _, _, contender in rows)
+    for (work, name, contender), process in zip(rows, processes, strict=True):
+        print(f"| {work.title} | {name} | {_measure(process, contender, work)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,6 @@ class Workload:
     model: Path
     steps: list[list[Row]]
 
-    @property
-    def micro_batch_size(self) -> int:
-        return len(self.steps[0]) // MICRO_BATCHES
-
 
 @dataclass(frozen=True)
 class Rollouts:

@@ -1,0 +1,26 @@
+"""A process for each measurement, so that none inherits another's memory or patches."""
+
+import importlib
+import multiprocessing
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+from nodewise.ranks.noise import quieten
+
+
+def _import(module: str) -> None:
+    quieten()
+    importlib.import_module(module)
+
+
+def fresh_processes(modules: Iterable[str]) -> Iterator[ProcessPoolExecutor]:
+    """Each imports its module while the one before is at work."""
+    ready = None
+    for module in modules:
+        ahead = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        ahead.submit(_import, module)
+        if ready:
+            yield ready
+        ready = ahead
+    if ready:
+        yield ready
