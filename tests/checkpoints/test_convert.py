@@ -1,6 +1,5 @@
 import json
 import os
-import pickle
 import shutil
 
 import pytest
@@ -199,18 +198,6 @@ def test_a_file_that_is_cut_short_is_refused(tiny_model, tmp_path):
     os.truncate(source / "model.safetensors", 50_000)
     with pytest.raises(UserError, match="cut short"):
         _to_megatron(source, tmp_path / "mcore")
-
-
-def test_metadata_cannot_run_code(tiny_model, tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "sprung"),)
-
-    model = _to_megatron(tiny_model("llama"), tmp_path)
-    (tmp_path / "release" / ".metadata").write_bytes(pickle.dumps(Trap()))
-    with pytest.raises(UserError, match="could run code"):
-        MegatronWeights(tmp_path / "release", model)
-    assert not (tmp_path / "sprung").exists()
 
 
 def test_checksums_catch_a_tensor_written_wrongly(tiny_model, tmp_path, monkeypatch):

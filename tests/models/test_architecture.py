@@ -1,22 +1,19 @@
 import json
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from nodewise.errors import UserError
 from nodewise.models.architecture import read_architecture
-from nodewise.models.families import FAMILIES
 from nodewise.models.flops import step_flops
-from nodewise.models.tensors import huggingface_shapes
-from nodewise.training.rotary import frequencies
+from tests.models.against_transformers import assert_is_transformers_model
 from tests.support.needs import shared
 
 SIZES = {
     **{"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 512, "vocab_size": 100},
-    **{"intermediate_size": 64, "num_attention_heads": 32},
+    **{"intermediate_size": 64, "num_attention_heads": 32, "pad_token_id": None},
 }
+PHI3_CODE = {"AutoConfig": "microsoft/Phi-3-mini-4k-instruct--configuration_phi3.Phi3Config"}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 LLAMA3 = {
     **{"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     "original_max_position_embeddings": 1024,
@@ -32,44 +29,35 @@ def read(tmp_path):
     return read
 
 
-def _assert_is_transformers_model(model, folder):
-    config = AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(config)
-    assert huggingface_shapes(model) == {n: tuple(p.shape) for n, p in theirs.named_parameters()}
-    assert (model.rms_norm_eps, model.max_position_embeddings, model.sliding_window) == (
-        config.rms_norm_eps,
-        config.max_position_embeddings,
-        getattr(config, "sliding_window", None),
-    )
-    expected = LlamaRotaryEmbedding(config).inv_freq
-    torch.testing.assert_close(frequencies(model), expected, rtol=1e-6, atol=0)
-
-
 @pytest.mark.parametrize(
     "name",
     ["Llama-3.2-3B", "DeepSeek-R1-Distill-Llama-70B", "Qwen2-0.5B", "Qwen3-0.6B", "Qwen3-8B"],
 )
 def test_real_configs_give_transformers_shapes_and_rotary_frequencies(name):
     folder = shared(f"configs/{name}")
-    _assert_is_transformers_model(read_architecture(folder / "config.json"), folder)
+    assert_is_transformers_model(read_architecture(folder / "config.json"), folder)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"model_type": family} for family in FAMILIES),
         {"head_dim": 24},
         {"rope_scaling": LLAMA3},
         {"rope_scaling": LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 16.0}},
         {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 1e5},
+        {"rope_scaling": LLAMA3, "original_max_position_embeddings": 256},
+        {"rope_scaling": YARN},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 1e6, "head_dim": 128},
+        {"rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}},
+        {"rope_scaling": YARN | {"attention_factor": 1.5, "original_max_position_embeddings": 4}},
+        {"model_type": "phi3", "sliding_window": 2047, "auto_map": PHI3_CODE},
         {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False},
         {"model_type": "mistral", "sliding_window": None},
     ],
     ids=str,
 )
 def test_defaults_and_settings_are_read_as_transformers_reads_them(settings, read, tmp_path):
-    _assert_is_transformers_model(read(**settings), tmp_path)
+    assert_is_transformers_model(read(**settings), tmp_path)
 
 
 def test_old_and_new_spellings_give_one_model(read):
@@ -89,7 +77,11 @@ def test_old_and_new_spellings_give_one_model(read):
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not implemented"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "'dynamic' is not implemented"),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale is not implemented"),
+        ({"model_type": "phi3", "rope_scaling": YARN}, "rope_type"),
+        ({"model_type": "phi3", "resid_pdrop": 0.1}, "resid_pdrop"),
+        ({"auto_map": PHI3_CODE}, "auto_map"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is not"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "high_freq_factor is required"),
         ({"vocab_size": None}, "vocab_size"),

@@ -4,19 +4,22 @@ import hashlib
 import http.server
 import json
 import re
+import shutil
 import threading
 import urllib.parse
 
 import pytest
 from huggingface_hub import constants
 
+from nodewise.checkpoints.convert import to_megatron
+from nodewise.checkpoints.huggingface import HuggingFaceWeights
 from nodewise.errors import UserError
 from nodewise.pipeline import stages
 from nodewise.pipeline.job import Job
 from nodewise.pipeline.plan import make_plan
 from nodewise.sources import demo
 from nodewise.storage.files import write_text
-from tests.support import runs
+from tests.support import runs, tiny
 
 COMMIT = "c" * 40
 ROW = b'{"question": "q", "answer": "a"}\n'
@@ -99,6 +102,31 @@ def test_a_model_and_a_data_set_are_pinned_fetched_and_then_need_no_hub(hub, val
     run = runs.prepare(values | runs.layout(**keys) | {"cache_dir": tmp_path / "cache"})
     assert run.model.key == plan.run.model.key
     assert json.loads((run.train_data.entry / "summary.json").read_text())["rows"] == 2
+
+
+def test_bin_shards_are_fetched_only_where_there_are_no_safetensors(hub, values, tmp_path):
+    tiny.as_bin(old := shutil.copytree(values["model.path"], tmp_path / "old"), shards=2)
+    hub["models/org/old"] = {file.name: file.read_bytes() for file in old.iterdir()}
+    hub["models/org/tiny"] |= hub["models/org/old"]
+    both, plan = (_plan(values, tmp_path, model__path=f"org/{name}") for name in ("tiny", "old"))
+    assert [file.hub.name for file in both.downloads] == ["model.safetensors"]
+    assert [file.hub.name for file in plan.downloads] == [f"pytorch_model-{n}.bin" for n in (0, 1)]
+    stages.fetch(Job(plan, "fetch"))
+    model, folders = plan.run.model.architecture, (plan.run.model.source, values["model.path"])
+    fetched, original = (
+        to_megatron(HuggingFaceWeights(folder, model), model, tmp_path / f"mcore-{folder.name}")
+        for folder in folders
+    )
+    assert fetched == original
+
+
+def test_the_hub_gives_a_megatron_checkpoint_its_config_and_no_weights(hub, values, tmp_path):
+    model = _plan(values, tmp_path).run.model
+    weights = HuggingFaceWeights(model.source, model.architecture)
+    to_megatron(weights, model.architecture, tmp_path / "mcore")
+    plan = _plan(values, tmp_path, model__path=tmp_path / "mcore", model__config="org/tiny")
+    assert (plan.downloads, plan.run.model.architecture) == ([], model.architecture)
+    assert {file.hub.repo for file in plan.run.train_data.tokenizer.files} == {"org/tiny"}
 
 
 def test_a_partial_local_copy_serves_only_while_the_hub_does_not(hub, values, tmp_path):

@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -19,6 +20,7 @@ _LLAMA3 = {
     **{"rope_type": "llama3", "rope_theta": 500.0, "factor": 32.0, "low_freq_factor": 2.0},
     **{"high_freq_factor": 6.0, "original_max_position_embeddings": 64},
 }
+# Between them these have every feature. Any other family gets transformers' defaults.
 FAMILIES = {
     "llama": {"rope_parameters": _LLAMA3, "tie_word_embeddings": True},
     "qwen2": {"tie_word_embeddings": True},
@@ -47,7 +49,9 @@ def model(folder, family="llama", dtype=torch.float32, **changes):
         **{"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCABULARY},
         **{"max_position_embeddings": 2048, "bos_token_id": 256, "eos_token_id": 257},
     }
-    config = AutoConfig.for_model(family, **(sizes | FAMILIES[family] | changes))
+    config = AutoConfig.for_model(family, **(sizes | FAMILIES.get(family, {}) | changes))
+    if (config.pad_token_id or 0) >= config.vocab_size:
+        config.pad_token_id = None
     torch.manual_seed(0)
     made = AutoModelForCausalLM.from_config(config)
     # Norms of all ones and biases of all zeros would hide a mix-up among them.
@@ -58,6 +62,20 @@ def model(folder, family="llama", dtype=torch.float32, **changes):
     made.to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def as_bin(folder, state=None, shards=1, change=dict, **options):
+    """Replace a model's safetensors by the files that transformers 4 wrote."""
+    state = change(state or load_file(folder / "model.safetensors"))
+    files = {name: f"pytorch_model-{n % shards}.bin" for n, name in enumerate(state)}
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": files})
+        )
+    for file in set(files.values()):
+        own = {name: tensor for name, tensor in state.items() if files[name] == file}
+        torch.save(own, folder / (file if shards > 1 else "pytorch_model.bin"), **options)
+    (folder / "model.safetensors").unlink(missing_ok=True)
 
 
 def chats(count, seed=0):

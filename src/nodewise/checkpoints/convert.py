@@ -1,6 +1,7 @@
 """Converts a checkpoint between Hugging Face and Megatron, and checks what was written."""
 
 import functools
+import json
 import zlib
 from pathlib import Path
 from typing import Protocol
@@ -14,14 +15,19 @@ from nodewise.checkpoints.huggingface import (
     raw_bytes,
     write_safetensors,
 )
-from nodewise.checkpoints.torch_dist import TorchDistWeights, write_torch_dist
+from nodewise.checkpoints.megatron.contents import read_contents
+from nodewise.checkpoints.reading import dtype_named, read_tiled
+from nodewise.checkpoints.torch_dist import write_torch_dist
+from nodewise.checkpoints.trusted import pickles_for
 from nodewise.errors import NodewiseError, UserError
 from nodewise.models.architecture import Architecture
-from nodewise.models.tensors import Fused, fused_tensors, huggingface_shapes
-from nodewise.storage.files import read_json, write_json
+from nodewise.models.tensors import EMBEDDING, Fused, fused_tensors, huggingface_shapes
+from nodewise.storage.files import write_json
 
 # A checksum for each Hugging Face tensor, which covers its dtype and shape too.
 Checksums = dict[str, str]
+# Ranks update their copies of a tensor apart, so these may differ by a rounding in bf16.
+_DRIFT = 2**-7
 
 
 class Weights(Protocol):
@@ -33,20 +39,31 @@ class Weights(Protocol):
 
 
 class MegatronWeights:
-    """A `torch_dist` checkpoint, seen under Hugging Face names."""
+    """A Megatron checkpoint of any layout, seen under Hugging Face names."""
 
-    def __init__(self, folder: Path, model: Architecture) -> None:
-        self._stored = TorchDistWeights(folder, model)
+    def __init__(self, folder: Path, model: Architecture, trust_pickle: bool = False) -> None:
+        self.folder = folder
+        self.contents = read_contents(folder, model, pickles_for(trust_pickle))
         self._fused = {name: tensor for tensor in fused_tensors(model) for name in tensor.parts}
         self._unread: dict[str, torch.Tensor] = {}
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._stored.dtype(self._fused[name])
+        return dtype_named(self.contents.tensors[self._fused[name].name][0].dtype)
 
     def read(self, name: str) -> torch.Tensor:
         if name not in self._unread:
-            self._unread = _unfuse(self._fused[name], self._stored.read(self._fused[name]))
+            self._unread = _unfuse(self._fused[name], self._read_fused(self._fused[name]))
         return self._unread.pop(name)
+
+    def _read_fused(self, tensor: Fused) -> torch.Tensor:
+        first, *copies = self.contents.tensors[tensor.name]
+        whole = read_tiled(first, tensor.shape[0])
+        if not all(_agree(whole, read_tiled(copy, tensor.shape[0])) for copy in copies):
+            cause = "Its files may be of different runs."
+            if tensor.key == EMBEDDING:
+                cause = "If one is a head of its own, set tie_word_embeddings to false."
+            raise UserError(f"{self.folder}: the copies of {tensor.name} differ. {cause}")
+        return whole
 
 
 def to_megatron(source: Weights, model: Architecture, target: Path) -> Checksums:
@@ -82,8 +99,9 @@ def to_huggingface(
     folders.copy_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES), assets, target)
     # transformers casts the weights to the config's dtype, which training may have changed.
     dtype = str(next(iter(tensors.values()))[1]).removeprefix("torch.")
-    if dtype != model.dtype:
-        config = read_json(target / "config.json")
+    config = json.loads((target / "config.json").read_bytes())
+    # The code that an `auto_map` names is not copied, and transformers has its own.
+    if config.pop("auto_map", None) or dtype != model.dtype:
         spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
         write_json(target / "config.json", config | dict.fromkeys(spellings, dtype))
     _check(written, HuggingFaceWeights(target, model), model)
@@ -91,16 +109,25 @@ def to_huggingface(
 
 
 def _fuse(tensor: Fused, parts: list[torch.Tensor]) -> torch.Tensor:
+    if tensor.stacked:
+        parts = list(parts[0].split(tensor.stacked))
     if len(parts) == 1:
-        return parts[0]
+        return parts[0].contiguous()
     blocks = [part.unflatten(0, (tensor.groups, -1)) for part in parts]
     return torch.cat(blocks, dim=1).flatten(0, 1)
 
 
 def _unfuse(tensor: Fused, whole: torch.Tensor) -> dict[str, torch.Tensor]:
-    rows = [shape[0] // tensor.groups for shape in tensor.parts.values()]
-    blocks = whole.unflatten(0, (tensor.groups, -1)).split(rows, dim=1)
-    return {name: block.flatten(0, 1) for name, block in zip(tensor.parts, blocks, strict=True)}
+    sections = tensor.stacked or [shape[0] for shape in tensor.parts.values()]
+    blocks = whole.unflatten(0, (tensor.groups, -1))
+    rows = [section // tensor.groups for section in sections]
+    parts = [block.flatten(0, 1) for block in blocks.split(rows, dim=1)]
+    return dict(zip(tensor.parts, [torch.cat(parts)] if tensor.stacked else parts, strict=True))
+
+
+def _agree(one: torch.Tensor, other: torch.Tensor) -> bool:
+    pairs = zip(one.split(4096), other.split(4096), strict=True)
+    return all(torch.equal(a, b) or (a - b).abs().max() <= _DRIFT * a.abs().max() for a, b in pairs)
 
 
 def _checksum(tensor: torch.Tensor) -> str:

@@ -1,67 +1,28 @@
 """What the two kinds of checkpoint folder hold. Nothing here needs torch."""
 
 import json
-import math
 import os
 import re
 import shutil
-import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from nodewise.checkpoints.weight_files import entry_file
 from nodewise.errors import UserError
-from nodewise.models.tensors import Shape
-from nodewise.storage.files import partial_name, read_json, write_json, write_text
+from nodewise.storage.files import partial_name, write_json, write_text
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json"),
 )
-SHARD_INDEX = "model.safetensors.index.json"
+RANK_FILE = "model_optim_rng.pt"
 TRACKER = "latest_checkpointed_iteration.txt"
 # Beside an mcore checkpoint's weights: the config and tokenizer that make it usable alone.
 ASSETS = "huggingface"
 _MANIFEST = "nodewise.json"
-
-
-def safetensors_names(folder: Path, names: Sequence[str], shown_as: str) -> list[str]:
-    if "model.safetensors" in names:
-        return ["model.safetensors"]
-    if SHARD_INDEX not in names:
-        raise UserError(
-            f"{shown_as} has no weights in safetensors format. To train from config.json alone,"
-            " set model.init: random."
-        )
-    try:
-        shards = sorted(set(read_json(folder / SHARD_INDEX)["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{folder / SHARD_INDEX} is not a valid index of shards.") from None
-    if missing := [shard for shard in shards if shard not in names]:
-        raise UserError(f"{shown_as} lacks {missing[0]}, which {SHARD_INDEX} lists.")
-    return shards
-
-
-def safetensors_header(path: Path) -> tuple[dict[str, Any], int]:
-    """Each tensor's dtype, shape and offsets, and where in the file the offsets count from."""
-    size = path.stat().st_size
-    try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(min(length, size, 2**27)))
-        header.pop("__metadata__", None)
-        end = max((entry["data_offsets"][1] for entry in header.values()), default=0)
-    except (struct.error, ValueError, KeyError, TypeError, AttributeError):
-        end = math.inf
-    if end == math.inf or 8 + length + end != size:
-        raise UserError(f"{path} is cut short or is not a safetensors file. Fetch it again.")
-    return header, 8 + length
-
-
-def safetensors_shapes(paths: Sequence[Path]) -> dict[str, Shape]:
-    headers = (safetensors_header(path)[0] for path in paths)
-    return {name: tuple(entry["shape"]) for header in headers for name, entry in header.items()}
+# Where verl puts the weights within a step's folder, before and since its second layout.
+_WITHIN = ("", "dist_ckpt", "model/dist_ckpt", "actor/dist_ckpt", "actor/model/dist_ckpt")
 
 
 def copy_files(names: Sequence[str], source: Path, target: Path) -> None:
@@ -72,29 +33,63 @@ def copy_files(names: Sequence[str], source: Path, target: Path) -> None:
 
 
 def is_megatron(folder: Path) -> bool:
-    return (folder / TRACKER).exists() or (
-        (folder / "metadata.json").exists() and ((folder / ".metadata").exists())
-    )
+    if not (folder / TRACKER).exists():
+        return _weights_within(folder) is not None
+    # Beside its safetensors, ms-swift leaves a tracker and an iteration with only its arguments.
+    is_stub = [path.name for path in _tracked(folder).glob("*")] == ["common.pt"]
+    return not (is_stub and entry_file(os.listdir(folder)))
 
 
 def weights_of(folder: Path) -> Path:
     """The folder with the weights: `folder` itself, or the iteration that its tracker names."""
-    if (folder / TRACKER).exists():
-        name = (folder / TRACKER).read_text().strip()
-        folder = iteration_folder(folder, int(name)) if name.isdigit() else folder / name
-    if not (folder / ".metadata").exists():
-        raise UserError(f"{folder} is not a Megatron checkpoint in the torch_dist format.")
-    return folder
+    if (folder / TRACKER).exists() and not (folder := _tracked(folder)).is_dir():
+        raise UserError(f"there is no {folder}, which {TRACKER} names. Give an iteration's folder.")
+    weights = _weights_within(folder)
+    if weights is None or not ((weights / ".metadata").exists() or any(weights.glob("mp_rank_*"))):
+        raise UserError(
+            f"{folder} has neither the .metadata of a torch_dist checkpoint nor mp_rank_* folders."
+            " Copy its hidden files too. Megatron's zarr and FSDP formats are not implemented."
+        )
+    return weights
+
+
+def weight_paths(weights: Path) -> list[Path]:
+    if (weights / ".metadata").exists():
+        return sorted(path for path in weights.iterdir() if path.is_file())
+    return sorted(weights.glob(f"mp_rank_*/{RANK_FILE}"))
 
 
 def assets_of(folder: Path) -> Path:
-    for candidate in (folder / ASSETS, folder.parent / ASSETS, folder):
-        if (candidate / "config.json").exists():
-            return candidate
+    """The config and tokenizer that came with a checkpoint."""
+    places = [folder / ASSETS, folder.parent / ASSETS, folder]
+    if not any((place / "config.json").exists() for place in places):
+        above = weights_of(folder).parent
+        places = [above / ASSETS, above]
+    for place in places:
+        if (place / "config.json").exists():
+            return place
     raise UserError(
-        f"{folder} does not say which model it holds. Put the model's config.json and tokenizer"
-        f" files in {folder / ASSETS}."
+        f"{folder} does not say which model it holds. Name a Hugging Face model with its"
+        " config.json and tokenizer in model.config, or give convert --model."
     )
+
+
+def _tracked(root: Path) -> Path:
+    name = (root / TRACKER).read_text(errors="replace").strip()
+    if not name.isdecimal():
+        return root / name
+    verls = root / f"global_step_{int(name)}"
+    return verls if verls.is_dir() else iteration_folder(root, int(name))
+
+
+def _weights_within(folder: Path) -> Path | None:
+    for place in (folder / name for name in _WITHIN):
+        has_chunks = (place / "metadata.json").exists() and (
+            (place / ".metadata").exists() or any(place.glob("*.distcp"))
+        )
+        if has_chunks or any(place.glob(f"mp_rank_*/{RANK_FILE}")):
+            return place
+    return None
 
 
 def iteration_folder(root: Path, step: int) -> Path:

@@ -3,45 +3,32 @@
 import hashlib
 import json
 import math
-import mmap
-import os
 import struct
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
-from nodewise.checkpoints import folders
+from nodewise.checkpoints.reading import dtype_named, read_stored
+from nodewise.checkpoints.trusted import pickles_for
+from nodewise.checkpoints.weight_files import SAFETENSORS_DTYPES, SHARD_INDEX, huggingface_tensors
 from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture
-from nodewise.models.tensors import (
-    HF_EMBEDDING,
-    HF_HEAD,
-    Shape,
-    check_huggingface_tensors,
-    huggingface_shapes,
-)
+from nodewise.models.tensors import HF_EMBEDDING, HF_HEAD, Shape, huggingface_shapes
 from nodewise.storage.files import write_json
 
 SHARD_BYTES = 5 * 10**9
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class HuggingFaceWeights:
-    """A folder of safetensors, checked against its architecture."""
+    """A folder of safetensors or `.bin` files, checked against its architecture."""
 
-    def __init__(self, folder: Path, model: Architecture) -> None:
+    def __init__(self, folder: Path, model: Architecture, trust_pickle: bool = False) -> None:
         self.folder = folder
-        names = folders.safetensors_names(folder, os.listdir(folder), str(folder))
-        paths = [folder / name for name in names]
-        check_huggingface_tensors(model, folders.safetensors_shapes(paths), str(folder))
-        headers = {path: folders.safetensors_header(path) for path in paths}
-        self._entries = {
-            name: (path, start, entry)
-            for path, (header, start) in headers.items()
-            for name, entry in header.items()
-        }
-        has_spare_head = model.tie_word_embeddings and HF_HEAD in self._entries
+        self._tensors = huggingface_tensors(folder, model, pickles_for(trust_pickle))
+        # transformers could read these only by running their code again.
+        self.has_run_code = any(tensor.loaded is not None for tensor in self._tensors.values())
+        has_spare_head = model.tie_word_embeddings and HF_HEAD in self._tensors
         if has_spare_head and not torch.equal(self.read(HF_HEAD), self.read(HF_EMBEDDING)):
             raise UserError(
                 f"{folder}: config.json ties the embeddings, but {HF_HEAD} differs from"
@@ -49,23 +36,10 @@ class HuggingFaceWeights:
             )
 
     def dtype(self, name: str) -> torch.dtype:
-        path, _, entry = self._entries[name]
-        if entry["dtype"] not in _DTYPES:
-            raise UserError(f"{path}: {name} is {entry['dtype']}, not {' or '.join(_DTYPES)}.")
-        return _DTYPES[entry["dtype"]]
+        return dtype_named(self._tensors[name].dtype)
 
     def read(self, name: str) -> torch.Tensor:
-        path, start, entry = self._entries[name]
-        first, end = (start + offset for offset in entry["data_offsets"])
-        skipped = first % mmap.ALLOCATIONGRANULARITY
-        with path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(),
-                end - first + skipped,
-                access=mmap.ACCESS_COPY,
-                offset=first - skipped,
-            )
-        return torch.frombuffer(pages, dtype=self.dtype(name), offset=skipped).view(entry["shape"])
+        return read_stored(self._tensors[name])
 
 
 class RandomWeights:
@@ -76,8 +50,7 @@ class RandomWeights:
         self._shapes = huggingface_shapes(model)
 
     def dtype(self, name: str) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self._model.dtype)
-        return dtype
+        return dtype_named(self._model.dtype)
 
     def read(self, name: str) -> torch.Tensor:
         tensor = torch.empty(self._shapes[name])
@@ -101,7 +74,7 @@ def write_safetensors(
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Stream tensors into shards. The safetensors library would hold a whole shard in memory."""
-    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    codes = {dtype_named(name): code for code, name in SAFETENSORS_DTYPES.items()}
     shards: list[dict[str, dict[str, object]]] = []
     filled = total = 0
     for name, (shape, dtype) in tensors.items():
@@ -125,4 +98,4 @@ def write_safetensors(
                 files[name] = f"model{part}.safetensors"
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": files}
-        write_json(folder / folders.SHARD_INDEX, index)
+        write_json(folder / SHARD_INDEX, index)

@@ -42,7 +42,13 @@ def compare_logits(
     ids = torch.randint(model.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         reference = AutoModelForCausalLM.from_pretrained(
-            huggingface, dtype=torch.float32, local_files_only=True
+            huggingface,
+            dtype=torch.float32,
+            local_files_only=True,
+            trust_remote_code=False,
+            weights_only=True,
+            # Or config.json could name a kernel to be fetched from the hub and run.
+            attn_implementation="sdpa",
         )
         expected = torch.nn.Module.to(reference, device)(ids[None].to(device)).logits[0]
         del reference

@@ -32,7 +32,7 @@ def import_model(
     difference = None
     if fits(model, device):
         with tempfile.TemporaryDirectory(dir=target) as scratch:
-            if isinstance(source, HuggingFaceWeights):
+            if isinstance(source, HuggingFaceWeights) and not source.has_run_code:
                 reference = source.folder
             else:
                 # These weights are in no folder that transformers could load, so make one.
@@ -44,9 +44,21 @@ def import_model(
 def export_model(
     weights: Path, model: Architecture, assets: Path, target: Path, device: torch.device
 ) -> None:
-    """Fill the empty folder `target` with a Hugging Face model."""
+    """Fill the empty folder `target` with a Hugging Face model, from a checkpoint of this run."""
     checksums = to_huggingface(MegatronWeights(weights, model), model, assets, target)
     difference = compare_logits(model, target, weights, device) if fits(model, device) else None
+    _write_proof(target, checksums, difference)
+
+
+def export_any(
+    source: MegatronWeights, model: Architecture, assets: Path, target: Path, device: torch.device
+) -> None:
+    """The same from anyone's checkpoint. Megatron's loader is given only a copy of our making."""
+    checksums, difference = to_huggingface(source, model, assets, target), None
+    if fits(model, device):
+        with tempfile.TemporaryDirectory(dir=target) as scratch:
+            to_megatron(source, model, Path(scratch))
+            difference = compare_logits(model, target, Path(scratch) / "release", device)
     _write_proof(target, checksums, difference)
 
 

@@ -1,36 +1,65 @@
 """`nodewise convert`."""
 
+import sys
+import tempfile
 from pathlib import Path
 
 from nodewise.checkpoints import folders
+from nodewise.checkpoints.megatron.contents import doubts
 from nodewise.errors import UserError
 from nodewise.models.architecture import read_architecture
 from nodewise.ranks.noise import quieten
+from nodewise.sources.model import fetch_assets
 from nodewise.storage.files import read_json, staged_folder
 
 
-def convert_folder(source: Path, target: Path) -> None:
+def convert_folder(source: Path, target: Path, model: Path | None, trust_pickle: bool) -> None:
+    """`model` is a folder or a hub id, with the config and tokenizer of a Megatron checkpoint."""
     if not source.is_dir():
         raise UserError(f"there is no folder {source}.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Name a new folder.")
-    is_megatron = folders.is_megatron(source)
-    assets = folders.assets_of(source) if is_megatron else source
-    model = read_architecture(assets / "config.json")
+    source = source.resolve()
+    if not folders.is_megatron(source):
+        if model:
+            raise UserError(f"--model is for a Megatron checkpoint, which {source} is not.")
+        _import(source, target, trust_pickle)
+        return
+    with tempfile.TemporaryDirectory() as cache:
+        weights = folders.weights_of(source)
+        named = fetch_assets("--model", str(model), Path(cache)) if model else None
+        _export(weights, named or folders.assets_of(source), target, trust_pickle, bool(named))
 
+
+def _import(source: Path, target: Path, trust_pickle: bool) -> None:
+    model = read_architecture(source / "config.json")
     quieten()
     from nodewise.checkpoints import proven
     from nodewise.checkpoints.huggingface import HuggingFaceWeights
 
-    device = proven.CPU
+    weights = HuggingFaceWeights(source, model, trust_pickle)
     with staged_folder(target.absolute()) as folder:
-        if is_megatron:
-            proven.export_model(folders.weights_of(source), model, assets, folder, device)
-        else:
-            proven.import_model(HuggingFaceWeights(source, model), model, assets, folder, device)
-    proof = read_json(target / proven.PROOF)
+        proven.import_model(weights, model, source, folder, proven.CPU)
+    _report("an mcore checkpoint", target / proven.PROOF)
+
+
+def _export(source: Path, assets: Path, target: Path, trust_pickle: bool, is_named: bool) -> None:
+    model = read_architecture(assets / "config.json")
+    quieten()
+    from nodewise.checkpoints import proven
+    from nodewise.checkpoints.convert import MegatronWeights
+
+    weights = MegatronWeights(source, model, trust_pickle)
+    for doubt in doubts(weights.contents, source) if is_named else ():
+        print(f"warning: {doubt}", file=sys.stderr)
+    with staged_folder(target.absolute()) as folder:
+        proven.export_any(weights, model, assets, folder, proven.CPU)
+    _report("a Hugging Face model", target / proven.PROOF)
+
+
+def _report(kind: str, path: Path) -> None:
+    proof = read_json(path)
     logits = "the model is too large to compare logits here"
     if (difference := proof["logit_difference"]) is not None:
         logits = f"logits agree with transformers' to {difference:.0e}"
-    kind = "a Hugging Face model" if is_megatron else "an mcore checkpoint"
-    print(f"Wrote {kind} to {target}. All {len(proof['tensors'])} checksums match; {logits}.")
+    print(f"Wrote {kind} to {path.parent}. All {len(proof['tensors'])} checksums match; {logits}.")

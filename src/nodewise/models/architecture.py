@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 
 from nodewise.errors import UserError
 from nodewise.models.families import FAMILIES
+from nodewise.models.rope import Rope, read_rope
 
 # Settings that change the maths, each with the only values that the trainer implements.
-_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
     "attention_bias": (False,),
@@ -20,24 +21,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "quantization_config": (),
     "dual_chunk_attention_config": (),
-    "auto_map": (),
 }
-_ROPE_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
-
-
-class Rope(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    rope_type: Literal["default", "linear", "llama3"]
-    rope_theta: PositiveFloat
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
 
 
 class Architecture(BaseModel):
@@ -102,12 +86,19 @@ def _parse(config: dict[str, Any]) -> Architecture:
     if family is None:
         raise ValueError(
             f"model_type {config.get('model_type')!r} is not supported."
-            f" The supported families are {', '.join(FAMILIES)}"
+            f" The supported families are {', '.join(FAMILIES)}; docs/extending.md says how to add"
+            " one, and another train.engine may know it"
         )
     if (config.get("architectures") or [family.architecture]) != [family.architecture]:
         raise ValueError(f"architectures is {config['architectures']}, not {family.architecture}")
     given = {key: value for key, value in (family.defaults | config).items() if value is not None}
-    for key, allowed in _IMPLEMENTED.items():
+    for code in dict(given.get("auto_map", {})).values():
+        # A reference may start with the repository that holds the code.
+        if str(code).rpartition("--")[2] not in family.adopted_code:
+            raise ValueError(f"auto_map names the model's own code, {code}, which is never run")
+    rope = read_rope(given)
+    given["rope_type"] = rope.rope_type
+    for key, allowed in (IMPLEMENTED | {k: (value,) for k, value in family.only.items()}).items():
         if key in given and given[key] not in allowed:
             only = f"; only {json.dumps(allowed[0])} is" if allowed else ""
             raise ValueError(f"{key} = {json.dumps(given[key]):.60} is not implemented{only}")
@@ -119,24 +110,8 @@ def _parse(config: dict[str, Any]) -> Architecture:
         "head_dim": given.get("hidden_size", heads) // heads,
         "dtype": given.get("torch_dtype", "float32"),
     }
-    fixed = {"rope": _rope(given), "qkv_bias": family.qkv_bias, "qk_norm": family.qk_norm}
+    fixed = {"rope": rope, "qkv_bias": family.qkv_bias, "qk_norm": family.qk_norm}
     model = Architecture.model_validate(derived | given | fixed)
     if model.num_attention_heads % model.num_key_value_heads:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")
     return model
-
-
-def _rope(config: dict[str, Any]) -> Rope:
-    """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
-    written = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    given = {key: value for key, value in written.items() if value is not None}
-    kind = given.pop("rope_type", given.pop("type", "default"))
-    theta = given.pop("rope_theta", config.get("rope_theta", 10000.0))
-    if kind not in _ROPE_KEYS:
-        raise ValueError(f"rope_type {kind!r} is not implemented; only {', '.join(_ROPE_KEYS)} are")
-    if given.get("partial_rotary_factor") == 1:
-        del given["partial_rotary_factor"]
-    for key in sorted(set(given) ^ set(_ROPE_KEYS[kind])):
-        problem = "is not implemented" if key in given else "is required"
-        raise ValueError(f"the RoPE setting {key} {problem} for rope_type {kind!r}")
-    return Rope(rope_type=kind, rope_theta=theta, **given)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture
+from nodewise.models.families import FAMILIES
 
 Shape = tuple[int, ...]
 
@@ -18,7 +19,7 @@ HF_HEAD = "lm_head.weight"
 class Fused:
     """One Megatron tensor, or one layer's slice of it: Megatron stacks layers on axis 0.
 
-    Each part is cut into `groups` blocks of rows, and the blocks are interleaved. That gives
+    Each section is cut into `groups` blocks of rows, and the blocks are interleaved. That gives
     `linear_qkv` its order, which is queries, key and value for each KV group in turn.
     """
 
@@ -26,6 +27,13 @@ class Fused:
     parts: dict[str, Shape]
     layer: int | None = None
     groups: int = 1
+    # The rows of each section, if the only part holds several. Otherwise each part is one.
+    stacked: tuple[int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The key with its layer's number."""
+        return self.key.replace(".layers.", f".layers.{self.layer}.")
 
     @property
     def shape(self) -> Shape:
@@ -47,12 +55,19 @@ def fused_tensors(model: Architecture) -> list[Fused]:
 
 def _layer_tensors(model: Architecture, layer: int) -> list[Fused]:
     hidden, inner, groups = model.hidden_size, model.intermediate_size, model.num_key_value_heads
-    keys = groups * model.head_dim
+    keys, modules = groups * model.head_dim, FAMILIES[model.model_type].modules
     rows = {"q": model.num_attention_heads * model.head_dim, "k": keys, "v": keys}
 
     def fuse(key: str, parts: Mapping[str, Shape], groups: int = 1) -> Fused:
-        named = {f"model.layers.{layer}.{name}": shape for name, shape in parts.items()}
-        return Fused(f"decoder.layers.{key}", named, layer, groups)
+        named, sections = {}, tuple(shape[0] for shape in parts.values())
+        for name, shape in parts.items():
+            module, _, kind = name.rpartition(".")
+            named[f"model.layers.{layer}.{modules.get(module, module)}.{kind}"] = shape
+        if len(named) == len(parts):
+            return Fused(f"decoder.layers.{key}", named, layer, groups)
+        ((name, shape),) = named.items()
+        whole = {name: (sum(sections), *shape[1:])}
+        return Fused(f"decoder.layers.{key}", whole, layer, groups, sections)
 
     tensors = [
         fuse("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": (hidden,)}),
@@ -81,15 +96,6 @@ def _layer_tensors(model: Architecture, layer: int) -> list[Fused]:
 
 def huggingface_shapes(model: Architecture) -> dict[str, Shape]:
     return {name: shape for t in fused_tensors(model) for name, shape in t.parts.items()}
-
-
-def check_huggingface_tensors(model: Architecture, found: Mapping[str, Shape], where: str) -> None:
-    expected = huggingface_shapes(model)
-    if model.tie_word_embeddings and HF_HEAD in found:
-        expected[HF_HEAD] = expected[HF_EMBEDDING]
-    # Old checkpoints hold the rotary frequencies, which transformers recomputes too.
-    weights = {name: s for name, s in found.items() if not name.endswith("rotary_emb.inv_freq")}
-    check_tensors(expected, weights, where)
 
 
 def check_tensors(expected: Mapping[str, Shape], found: Mapping[str, Shape], where: str) -> None:

@@ -28,8 +28,8 @@ def _build(spec: ModelSpec, cache: Path, folder: Path) -> None:
         if spec.seed is not None:
             source = RandomWeights(spec.architecture, spec.seed)
         elif spec.format == "mcore":
-            source = MegatronWeights(spec.source, spec.architecture)
+            source = MegatronWeights(spec.source, spec.architecture, spec.trust_pickle)
         else:
-            source = HuggingFaceWeights(spec.source, spec.architecture)
+            source = HuggingFaceWeights(spec.source, spec.architecture, spec.trust_pickle)
         import_model(source, spec.architecture, spec.assets, folder, CPU)
     log.info("Converted %s to %s.", spec.source, spec.entry)

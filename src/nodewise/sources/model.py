@@ -1,4 +1,4 @@
-"""Resolves `model.path` and `model.tokenizer`."""
+"""Resolves `model.path`, `model.config` and `model.tokenizer`."""
 
 import contextlib
 from dataclasses import dataclass
@@ -6,10 +6,18 @@ from pathlib import Path
 from typing import Literal
 
 from nodewise.checkpoints import folders
+from nodewise.checkpoints.megatron.contents import doubts, read_contents
+from nodewise.checkpoints.pickles import Pickles
+from nodewise.checkpoints.weight_files import (
+    BIN_INDEX,
+    SHARD_INDEX,
+    entry_file,
+    huggingface_tensors,
+    weight_files,
+)
 from nodewise.config.schema import Config
 from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture, read_architecture
-from nodewise.models.tensors import check_huggingface_tensors
 from nodewise.sources import hub
 from nodewise.specs.data import TokenizerSpec
 from nodewise.specs.files import InputFile
@@ -18,6 +26,7 @@ from nodewise.storage.cache import file_digest, fingerprint
 from nodewise.storage.files import read_json
 
 _NEVER_READ = (".md", ".png", ".jpg", ".pdf", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack")
+_MEGATRONS = (folders.TRACKER, folders.RANK_FILE, ".metadata")
 _OLDER_WEIGHTS = (".bin", ".pt", ".pth")
 
 
@@ -65,11 +74,27 @@ def _place(key: str, text: str, revision: str | None, cache: Path) -> _Place:
 def _places(config: Config) -> tuple[_Place, _Place]:
     """Of the weights, and of config.json."""
     source = assets = _place("model.path", config.model.path, config.model.revision, config.cache)
-    if folders.is_megatron(source.folder):
+    key, text = "model.path", config.model.path
+    has_no_other = source.repository and not entry_file(source.names())
+    if has_no_other and any(Path(name).name in _MEGATRONS for name in source.names()):
+        raise UserError(f"{key}: {text} is a Megatron checkpoint. Download it, and give that.")
+    if config.model.config:
+        if not folders.is_megatron(source.folder):
+            raise UserError(f"model.config is for a Megatron checkpoint, which {text} is not.")
+        key, text = "model.config", config.model.config
+        assets = _place(key, text, None, config.cache)
+    elif folders.is_megatron(source.folder):
         assets = _Place(folders.assets_of(source.folder), config.cache)
     if "config.json" not in assets.names():
-        raise UserError(f"model.path: {config.model.path} has no config.json.")
+        raise UserError(f"{key}: {text} has no config.json.")
     return source, assets
+
+
+def fetch_assets(key: str, text: str, cache: Path) -> Path:
+    """The folder with the config and tokenizer of a model, which may be the hub's."""
+    place = _place(key, text, None, cache)
+    place.small_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES))
+    return place.folder
 
 
 def resolve_architecture(config: Config) -> Architecture:
@@ -83,7 +108,7 @@ def resolve_architecture(config: Config) -> Architecture:
 def resolve_model(config: Config) -> ModelSpec:
     cache, (source, assets) = config.cache, _places(config)
     is_mcore = folders.is_megatron(source.folder)
-    files = assets.small_files((*folders.CONFIG_FILES, folders.SHARD_INDEX))
+    files = assets.small_files((*folders.CONFIG_FILES, SHARD_INDEX))
     is_ours, shape = config.train.engine == "mcore", None
     with contextlib.suppress(*() if is_ours else (UserError,)):
         shape = read_architecture(assets.folder / "config.json")
@@ -97,19 +122,24 @@ def resolve_model(config: Config) -> ModelSpec:
         files += map(source.file, _all_needed(source.names(), {f.path.name for f in files}))
     elif is_mcore:
         form, origin = "mcore", folders.weights_of(source.folder)
-        weights = _Place(origin, cache)
-        files += map(weights.file, weights.names())
+        files += (source.file(str(path)) for path in folders.weight_paths(origin))
     else:
         form = "huggingface"
-        names = folders.safetensors_names(source.folder, source.names(), config.model.path)
-        if shape and source.repository is None:
-            shapes = folders.safetensors_shapes([source.folder / name for name in names])
-            check_huggingface_tensors(shape, shapes, config.model.path)
-        files += map(source.file, names)
+        if entry_file(source.names()) == BIN_INDEX:
+            files += source.small_files((BIN_INDEX,))
+        files += map(source.file, weight_files(source.folder, source.names(), config.model.path))
     key = fingerprint([form, seed, [file.digest for file in files]])
+    entry, warnings = cache / "models" / key, []
+    # A trusted pickle needs torch and runs code, so it waits for the job that converts it.
+    if shape and is_ours and not (entry.exists() or config.model.trust_pickle):
+        if form == "mcore":
+            contents = read_contents(origin, shape, Pickles())
+            warnings = doubts(contents, origin) if config.model.config else []
+        elif form == "huggingface" and source.repository is None:
+            huggingface_tensors(origin, shape, Pickles())
     return ModelSpec(
         key=key,
-        entry=cache / "models" / key,
+        entry=entry,
         format=form,
         source=origin,
         assets=assets.folder,
@@ -118,6 +148,8 @@ def resolve_model(config: Config) -> ModelSpec:
         commit=source.repository.commit if source.repository else None,
         shape=shape,
         weights=shape.weights if shape else _count_weights(assets.folder, files),
+        trust_pickle=config.model.trust_pickle,
+        warnings=warnings,
     )
 
 
@@ -129,21 +161,23 @@ def _all_needed(names: list[str], known: set[str]) -> list[str]:
 
 def _count_weights(folder: Path, files: list[InputFile]) -> int:
     """Roughly, at two bytes each. A single file that is yet to be fetched holds few."""
-    indexed = read_json(folder / folders.SHARD_INDEX, {}).get("metadata", {}).get("total_size", 0)
+    indexed = read_json(folder / SHARD_INDEX, {}).get("metadata", {}).get("total_size", 0)
     return max(int(indexed), sum(f.path.stat().st_size for f in files if f.path.exists())) // 2
 
 
 def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
     if config.model.tokenizer:
         place = _place("model.tokenizer", config.model.tokenizer, None, config.cache)
+    elif config.model.config:
+        place = _place("model.config", config.model.config, None, config.cache)
     elif model.commit:
         place = _place("model.path", config.model.path, model.commit, config.cache)
     else:
         place = _Place(model.assets, config.cache)
     if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(place.names()):
         raise UserError(
-            f"{config.model.tokenizer or config.model.path} has no tokenizer files."
-            " Set model.tokenizer to a folder or hub id that has them."
+            f"{config.model.tokenizer or config.model.config or config.model.path} has no"
+            " tokenizer files. Set model.tokenizer to a folder or hub id that has them."
         )
     template = None
     if path := config.data.chat_template:

@@ -22,6 +22,8 @@ class ModelSpec(Spec):
     # None if only another trainer knows the model.
     shape: Architecture | None
     weights: int
+    trust_pickle: bool = False
+    warnings: list[str] = []
 
     @property
     def architecture(self) -> Architecture:

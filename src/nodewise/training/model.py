@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
@@ -18,6 +18,7 @@ from nodewise.node import mailbox
 from nodewise.training import compat, runtime
 from nodewise.training.head import Head
 from nodewise.training.layer import block_spec
+from nodewise.training.loading import load_shards
 from nodewise.training.packing import Pack, round_up
 from nodewise.training.rotary import frequencies
 
@@ -101,7 +102,7 @@ class Model:
 
     def load(self, folder: Path) -> None:
         """Load the weights of a `torch_dist` checkpoint, saved at any layout."""
-        loaded = dist_checkpointing.load(self.sharded_state(), str(folder))
+        loaded = load_shards(self.sharded_state(), folder)
         for number, chunk in enumerate(self.chunks):
             chunk.load_state_dict(loaded[f"model{number}"])
 
@@ -111,6 +112,8 @@ class Model:
         if pack.rotation is None:
             angles = torch.outer(pack.positions.float(), self._frequencies)
             pack.rotation = (angles.cos(), angles.sin())
+            if (gain := self.architecture.rope.attention_factor) != 1:
+                pack.rotation = (pack.rotation[0] * gain, pack.rotation[1] * gain)
         group = parallel_state.get_tensor_model_parallel_group()
 
         def process(hidden_states: Tensor, output_layer: Any, output_weight: Any, **_: Any) -> Any:

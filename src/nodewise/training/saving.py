@@ -17,6 +17,7 @@ from megatron.core.dist_checkpointing.strategies import torch as strategies
 from nodewise.checkpoints import folders
 from nodewise.errors import UserError
 from nodewise.storage.files import partial_name
+from nodewise.training.loading import load_shards
 from nodewise.training.model import Model
 from nodewise.training.optimizer import Optimizer
 from nodewise.training.optimizer_shards import optimizer_shards
@@ -28,8 +29,8 @@ _DISK_FULL = re.compile(r"No space left|quota exceeded|unexpected pos|file write
 
 def load_optimizer(model: Model, optimizer: Optimizer, root: Path, step: int) -> None:
     shards = optimizer_shards(optimizer, model.sharded_state(), model.frozen_layers)
-    folder = str(folders.iteration_folder(root, step))
-    dist_checkpointing.load({"optimizer": shards}, folder, validate_access_integrity=False)
+    folder = folders.iteration_folder(root, step)
+    load_shards({"optimizer": shards}, folder, validate_access_integrity=False)
     optimizer.resume_after(step)
 
 

@@ -1,0 +1,1 @@
+"""What a Megatron checkpoint holds, whoever wrote it. Nothing here needs torch."""

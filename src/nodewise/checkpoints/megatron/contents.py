@@ -1,0 +1,65 @@
+"""Reads a checkpoint of either format, and checks that it is the model that it is said to be."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from nodewise.checkpoints.megatron.distributed import read_distributed
+from nodewise.checkpoints.megatron.per_rank import read_per_rank
+from nodewise.checkpoints.megatron.settings import check_settings, most_padding, names_rotary_base
+from nodewise.checkpoints.megatron.tiles import Contents
+from nodewise.checkpoints.pickles import Pickles
+from nodewise.checkpoints.stored import check_dtype
+from nodewise.errors import UserError
+from nodewise.models.architecture import Architecture
+from nodewise.models.tensors import EMBEDDING, HEAD, check_tensors, fused_tensors
+
+
+def read_contents(folder: Path, model: Architecture, pickles: Pickles) -> Contents:
+    """No tensor's bytes are read. A tied head that was saved counts as a copy of the embedding."""
+    read = read_distributed if (folder / ".metadata").exists() else read_per_rank
+    contents = read(folder, pickles)
+    tensors, settings = contents.tensors, contents.settings or _verls_settings(folder)
+    check_settings(settings, model, folder)
+    if model.tie_word_embeddings and EMBEDDING in tensors:
+        tensors[EMBEDDING] += tensors.pop(HEAD, [])
+
+    found = {name: copies[0].shape for name, copies in tensors.items()}
+    for name in sorted(found.keys() & {EMBEDDING, HEAD}):
+        # Training pads the vocabulary so that it divides among tensor parallel ranks.
+        rows = found[name][0] if found[name] else 0
+        if not 0 <= rows - model.vocab_size <= most_padding(settings):
+            raise UserError(
+                f"{folder}: {name} has {rows} rows, but config.json has a vocab_size of"
+                f" {model.vocab_size}. If the model is the right one, set it to {rows} in a copy."
+            )
+        found[name] = (model.vocab_size, *found[name][1:])
+    check_tensors({t.name: t.shape for t in fused_tensors(model)}, found, str(folder))
+    for name, copies in tensors.items():
+        for copy in copies:
+            check_dtype(copy.dtype, name, folder)
+            if copy.shape != copies[0].shape:
+                raise UserError(f"{folder}: the copies of {name} differ in shape.")
+            if sum(math.prod(tile.shape) for tile in copy.tiles) != math.prod(copy.shape):
+                raise UserError(f"{folder} lacks part of {name}.")
+    return Contents(tensors, settings)
+
+
+def doubts(contents: Contents, folder: Path) -> list[str]:
+    """For a user who has named the model: what nothing could be checked against."""
+    if names_rotary_base(contents.settings):
+        return []
+    what = "RoPE settings" if "num_layers" in contents.settings else "heads, norms or RoPE settings"
+    return [f"{folder} does not record its {what}, so config.json's are taken unchecked"]
+
+
+def _verls_settings(folder: Path) -> dict[str, Any]:
+    """verl saves no `args`, but its TransformerConfig, above `dist_ckpt` or `model/dist_ckpt`."""
+    for above in folder.absolute().parents[:2] if folder.name == "dist_ckpt" else ():
+        if (path := above / "transformer_config.json").exists():
+            try:
+                return dict(json.loads(path.read_bytes()))
+            except (ValueError, TypeError):
+                raise UserError(f"{path} is not a JSON object. Copy it again.") from None
+    return {}

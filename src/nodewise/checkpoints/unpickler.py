@@ -1,0 +1,65 @@
+"""Reads a pickle without running it: nothing that it names is imported or called.
+
+Checkpoints are full of enums, NumPy states and classes of packages that are not installed here.
+torch's `weights_only` refuses them. Here each becomes a `Record`, which only keeps its fields.
+"""
+
+import collections
+import pickle
+import sys
+from typing import Any
+
+TRUST = "If you trust its source, set model.trust_pickle: true, or give convert --trust-pickle."
+
+# Safety does not rest on these lists, as a record does nothing. They tell the user of a file that
+# reaches for the operating system. `commands` and `__builtin__` are protocol 2's spellings.
+_STANDARD = sys.stdlib_module_names | {"commands", "__builtin__"}
+_DATA_MODULES = frozenset(
+    {"argparse", "array", "collections", "copyreg", "dataclasses", "datetime", "decimal", "enum"}
+    | {"fractions", "functools", "pathlib", "random", "re", "typing", "uuid"}
+)
+_DATA_NAMES = frozenset(
+    {"bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "int", "list", "long"}
+    | {"object", "range", "set", "slice", "str", "tuple", "unicode", "xrange"}
+    | {"BytesIO", "Signals", "SimpleNamespace", "encode", "getattr"}
+)
+
+
+class RunsCode(pickle.UnpicklingError):
+    pass
+
+
+class Record:
+    """Stands for any class, function or object. Its class has the full name of the original."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {"state": state})
+
+    def __call__(self, *_: Any) -> "Record":
+        return self
+
+    __setitem__ = append = extend = add = __init__
+
+
+def record_class(module: str, name: str) -> type[Record]:
+    return type(f"{module}.{name}", (Record,), {})
+
+
+def torch_name(value: Any) -> str:
+    """Of a dtype or a storage class, real or recorded."""
+    return (value.__name__ if isinstance(value, type) else str(value)).removeprefix("torch.")
+
+
+class InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        package = module.partition(".")[0]
+        if package in _STANDARD and package not in _DATA_MODULES and name not in _DATA_NAMES:
+            raise RunsCode(f"{module}.{name}")
+        return record_class(module, name)
