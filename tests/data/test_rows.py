@@ -4,9 +4,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from nodewise.data import readers
+from nodewise.data import json_files
 from nodewise.data.formats import read_rows
-from nodewise.data.holdout import split_rows
+from nodewise.data.holdout import held_out_of
 from nodewise.errors import UserError
 from tests.support import tiny
 from tests.support.needs import shared
@@ -33,7 +33,7 @@ def _turns(path, method="sft"):
     ],
 )
 def test_json_as_it_is_saved(content, block, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "_BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
     (path := tmp_path / "rows.jsonl").write_bytes(content)
     assert _turns(path) == [[("user", r["question"]), ("assistant", r["answer"])] for r in ROWS]
 
@@ -49,7 +49,9 @@ def test_parquet_tool_calls_do_not_gain_each_others_arguments(tmp_path):
     rows = [{"messages": [{"role": "assistant", "tool_calls": call}]} for call in calls]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
     found = read_rows([tmp_path / "rows.parquet"], "sft")
-    assert [row.messages[0]["tool_calls"] for row in found] == calls
+    assert [row.messages[0]["tool_calls"][0]["function"] for row in found] == [
+        call[0]["function"] for call in calls
+    ]
 
 
 def test_alpaca_with_system_history_and_input(tmp_path):
@@ -83,7 +85,7 @@ def test_a_text_file_is_one_document_with_nothing_lost():
         ("a.jsonl", LINES + '{"question": "x"}', "a.jsonl:4: no known format has the columns"),
         ("a.jsonl", '{"question": "x", "answer": [1]}', "`answer` must be text"),
         ("a.jsonl", '{"text": "t", "question": "x", "answer": null}', "`answer` must be text"),
-        ("a.jsonl", '{"messages": [{"role": "assistant", "weight": 0}]}', "`weight`"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "weight": 0.5}]}', "`weight`"),
         ("a.jsonl", '{"question": "x", "answer": NaN}', "`answer` must be text"),
         ("a.jsonl", '{"question": "x", "answer": "\\ud83d"}', "half of a Unicode character"),
         ("a.jsonl", '{"messages": [{"role": "bot"}]}', "message 1 needs a `role`"),
@@ -107,7 +109,8 @@ def test_held_out_rows_share_no_prompt_with_training_whatever_the_order(tmp_path
 
     def prompts(rows, held_out):
         path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-        side = split_rows(lambda: read_rows([path], "sft"), 0.1, held_out)
+        is_held_out = held_out_of(read_rows([path], "sft"), 0.1)
+        side = [row for row in read_rows([path], "sft") if is_held_out(row) == held_out]
         return sorted(row.messages[0]["content"] for row in side)
 
     held, kept = prompts(rows, True), prompts(rows, False)

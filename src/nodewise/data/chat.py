@@ -6,12 +6,16 @@ The chat is always rendered and tokenised whole, so its ids are those that the m
 import datetime
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jinja2
 
-from nodewise.data.formats import NO_TEMPLATE, Chat, Message
+from nodewise.data import limits
+from nodewise.data.cells import HALF_CHARACTER
+from nodewise.data.dialect import Dialect
+from nodewise.data.plain_template import NO_TEMPLATE
+from nodewise.data.rows import Chat, Message
 from nodewise.errors import UserError
 
 # Some templates write today's date into the prompt. Llama 3's falls back to this one.
@@ -27,7 +31,8 @@ class Rendered(NamedTuple):
     text: str
     # The characters of each assistant turn, its end token included.
     spans: list[tuple[int, int]]
-    lost_reasoning: bool
+    # The counts of `DataSummary` that this chat adds to.
+    flaws: set[str]
 
 
 class ChatTemplate:
@@ -38,24 +43,38 @@ class ChatTemplate:
         self._direct: Callable[..., str] | None = None
         self.end_token = self._find_end_token()
         self._direct = self._direct_renderer()
+        self._dialect = Dialect(lambda chat: self._apply(chat, chat.messages))
 
-    def render(self, chat: Chat) -> Rendered:
-        text = self._apply(chat, chat.messages)
-        spans: list[tuple[int, int]] = []
-        lost_reasoning = False
+    def render(self, given: Chat) -> Rendered:
+        chat, (text, spans, flaws) = self._whole(given, prompt=False)
         for turn, message in enumerate(chat.messages):
-            if message["role"] != "assistant":
+            if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
             start = self._start_of(chat, turn, text)
             end = self._end_of(chat, message, text, start)
             if spans and start < spans[-1][1]:
                 raise _unclear(chat)
             spans.append((start, end))
-            lost_reasoning |= _reasoning(message) not in text[start:end]
-        return Rendered(text, spans, lost_reasoning)
+            flaws.update(_flaws_of(message, text[start:end]))
+        return Rendered(text, spans, flaws)
 
-    def render_prompt(self, chat: Chat) -> str:
-        return self._apply(chat, chat.messages, prompt=True)
+    def render_prompt(self, chat: Chat) -> Rendered:
+        return self._whole(chat, prompt=True)[1]
+
+    def _whole(self, given: Chat, prompt: bool) -> tuple[Chat, Rendered]:
+        if len(given.messages) > limits.TURNS:
+            raise UserError(f"{given.where}: the chat has over {limits.TURNS:,} turns.")
+        chat, is_rewritten = self._dialect.fitted(given)
+        text = self._apply(chat, chat.messages, prompt)
+        if HALF_CHARACTER.search(text):
+            raise UserError(f"{chat.where}: holds half of a Unicode character (a lone surrogate).")
+        check_length(chat.where, text)
+        flaws = {"rewritten_tools"} if is_rewritten else set()
+        # A tool's result is left out here, as some templates quote it.
+        asked = (m["content"].strip() for m in chat.messages if m["role"] in ("system", "user"))
+        if not all(words in text for words in asked):
+            flaws.add("lost_text")
+        return chat, Rendered(text, [], flaws)
 
     def _apply(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         options = {"tools": chat.tools, "add_generation_prompt": prompt, **_FIXED_DATE}
@@ -107,18 +126,36 @@ class ChatTemplate:
         return start
 
     def _end_of(self, chat: Chat, message: Message, text: str, start: int) -> int:
-        end = start
-        for _ in range(message["content"].count(self.end_token) + 1):
+        end, said = start, message["content"]
+        if len(message) > 2:
+            said += str(message.get("tool_calls", ""))
+            # Whether the template has kept the reasoning, and so this token, is not known.
+            if self.end_token in message.get("reasoning_content", ""):
+                raise UserError(f"{chat.where}: the reasoning holds {self.end_token}. Remove it.")
+        for _ in range(said.count(self.end_token) + 1):
             if (found := text.find(self.end_token, end)) < 0:
                 raise _unclear(chat)
             end = found + len(self.end_token)
         return end
 
 
-def _reasoning(message: Message) -> str:
-    thought, closed, _ = message["content"].partition("</think>")
-    inline = thought.removeprefix("<think>") if closed else ""
-    return str(message.get("reasoning_content") or inline).strip()
+def check_length(where: str, text: str) -> None:
+    if len(text) > limits.CHAT_CHARACTERS:
+        millions = limits.CHAT_CHARACTERS // 10**6
+        raise UserError(f"{where}: the sample is over {millions} million characters.")
+
+
+def _flaws_of(message: Message, written: str) -> Iterator[str]:
+    thought, closed, answer = message["content"].rpartition("</think>")
+    inline = thought.strip().removeprefix("<think>") if closed else ""
+    reasoning = str(message.get("reasoning_content") or inline).strip()
+    calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    if reasoning not in written:
+        yield "lost_reasoning"
+    if not all(words in written for words in (answer.strip(), *calls)):
+        yield "lost_text"
+    if not (answer.strip() or calls or reasoning):
+        yield "empty_answers"
 
 
 def _unclear(chat: Chat) -> UserError:

@@ -6,17 +6,24 @@ preprocessing does. The tests read these files with Megatron's reader.
 
 import array
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nodewise.data.rows import Record, Tokens
 from nodewise.errors import UserError
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
-_DTYPES: dict[int, Any] = {1: np.uint8, 4: np.int32, 5: np.int64, 8: np.uint16}
+_DTYPES: dict[int, Any] = {
+    **{1: np.uint8, 2: np.int8, 3: np.int16},
+    **{4: np.int32, 5: np.int64, 8: np.uint16},
+}
+# A longer sequence is passed on in pieces, so that it is never held whole.
+_WHOLE_TOKENS, _PIECE_TOKENS = 2**20, 2**13
 
 
 def token_dtype(vocabulary: int) -> Any:
@@ -59,20 +66,48 @@ class IndexedWriter:
 
 
 class IndexedReader:
-    def __init__(self, prefix: Path) -> None:
-        index = np.memmap(f"{prefix}.idx", dtype=np.uint8, mode="r")
-        magic, version, code, count, _ = _HEADER.unpack_from(index.data)
+    def __init__(self, prefix: Path, remedy: str | None = None) -> None:
+        """`remedy` says what to do about a damaged pair that is not the cache's."""
+        data, path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+        remedy = remedy or f"Delete {prefix.parent} to rebuild it."
+        with path.open("rb") as file:
+            header = file.read(_HEADER.size).ljust(_HEADER.size)
+        magic, version, code, count, documents = _HEADER.unpack(header)
         if (magic, version) != (_MAGIC, 1) or code not in _DTYPES:
-            raise UserError(f"{prefix}.idx is not a Megatron index of token ids.")
+            raise UserError(f"{path} is not a Megatron index of token ids. {remedy}")
+        if path.stat().st_size < _HEADER.size + 12 * count + 8 * documents:
+            raise UserError(f"{path} is cut short. {remedy}")
+        index, dtype = np.memmap(path, dtype=np.uint8, mode="r"), np.dtype(_DTYPES[code])
         self.lengths = np.frombuffer(index, "<i4", count, _HEADER.size)
-        self._offsets = np.frombuffer(index, "<i8", count, _HEADER.size + 4 * count)
-        self.flat = np.memmap(f"{prefix}.bin", dtype=_DTYPES[code], mode="r").view(np.ndarray)
-        if self.flat.nbytes != self._offsets[-1] + int(self.lengths[-1]) * self.flat.itemsize:
-            raise UserError(f"{prefix}.bin is cut short. Delete {prefix.parent} to rebuild it.")
+        self.offsets = np.frombuffer(index, "<i8", count, _HEADER.size + 4 * count)
+        self.documents = np.frombuffer(index, "<i8", documents, _HEADER.size + 12 * count)
+        size = int(self.offsets[-1]) + int(self.lengths[-1]) * dtype.itemsize if count else 0
+        if data.stat().st_size != size or size % dtype.itemsize:
+            raise UserError(f"{data} is cut short, or does not belong to {path.name}. {remedy}")
+        self.flat = np.memmap(data, dtype, "r").view(np.ndarray) if size else np.empty(0, dtype)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, number: int) -> NDArray[Any]:
-        start = int(self._offsets[number]) // self.flat.itemsize
+        start = int(self.offsets[number]) // self.flat.itemsize
         return self.flat[start : start + int(self.lengths[number])]
+
+
+def read_documents(path: Path) -> Iterator[Record]:
+    """The sequences of a `.bin` file that Megatron's `preprocess_data.py` made."""
+    remedy = "Copy both files again, or give their text."
+    file = IndexedReader(path.with_suffix(""), remedy)
+    at, document, name = 0, 0, str(path)
+    for number in range(len(file)):
+        ids, where = file[number], f"{name}, sequence {number}"
+        if file.offsets[number] != at or len(ids) != file.lengths[number]:
+            raise UserError(f"{where}: the index is damaged here. {remedy}")
+        at += ids.nbytes
+        while document < len(file.documents) - 1 and file.documents[document] <= number:
+            document += 1
+        is_last = not len(file.documents) or file.documents[document] <= number + 1
+        step = _PIECE_TOKENS if len(ids) > _WHOLE_TOKENS else _WHOLE_TOKENS
+        for start in range(0, len(ids) or 1, step):
+            ends = bool(is_last) and start + step >= len(ids)
+            yield Record(where, Tokens(where, ids[start : start + step], ends))

@@ -1,147 +1,77 @@
-"""Reads a file as records, each with the place it came from."""
+"""Reads a file as records, each with the place it came from. Its name says how."""
 
-import codecs
-import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import Any
 
+from nodewise.data import limits
+from nodewise.data.decoding import blocks
+from nodewise.data.indexed import read_documents
+from nodewise.data.json_files import read_json_rows
+from nodewise.data.rows import Record, Text
+from nodewise.data.tables import read_table
 from nodewise.errors import UserError
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".txt")
-_PIECE_CHARACTERS = 2**13
-_BLOCK_CHARACTERS = 2**20
-_MAX_ROW_CHARACTERS = 2**26
-_SPACE = re.compile(r"\s*")
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_KINDS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
+    **{".txt": "text", ".parquet": "parquet", ".bin": "tokens"},
+}
+READABLE = ".json, .jsonl, .csv, .tsv or .txt, also with .gz; .parquet; or Megatron's .bin"
+PIECE_CHARACTERS = 2**13
+_BATCH_ROWS, _BATCH_BYTES = 256, 2**24
 
 
-class Record(NamedTuple):
-    where: str
-    value: Any
+def suffix_of(path: PurePath) -> str:
+    """Without a closing `.gz`."""
+    return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
 
-class TextPiece(NamedTuple):
-    """Part of a plain text file. Only the last piece ends a document."""
-
-    text: str
-    last: bool
-
-
-def kind_of(path: Path) -> str:
-    return {".parquet": "parquet", ".txt": "text"}.get(path.suffix.lower(), "json")
+def kind_of(path: PurePath) -> str | None:
+    """None for a file that cannot be read."""
+    kind = _KINDS.get(suffix_of(path))
+    return None if kind in ("parquet", "tokens") and path.suffix.lower() == ".gz" else kind
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    reader = {"parquet": _parquet, "text": _text, "json": _json}[kind_of(path)]
-    if path.suffix.lower() not in SUFFIXES:
-        raise UserError(f"{path}: cannot read this kind of file. Use {', '.join(SUFFIXES)}.")
+    """Their values are a row's fields, a `Text` or `Tokens`."""
+    if (kind := kind_of(path)) is None:
+        raise UserError(f"{path}: cannot read this kind of file. Use {READABLE}.")
     empty = True
-    for record in reader(path):
+    for record in _READERS[kind](path):
         empty = False
         yield record
     if empty:
         raise UserError(f"{path} holds no rows.")
 
 
-def _blocks(path: Path, size: int) -> Iterator[str]:
-    """The decoded text of a file, with every kind of line end as a newline."""
-    with path.open("rb") as raw:
-        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    line = 1
-    with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape") as file:
-        try:
-            while block := file.read(size):
-                if bad := _UNDECODED.search(block):
-                    line += block.count("\n", 0, bad.start())
-                    raise UnicodeError
-                line += block.count("\n")
-                yield block
-        except UnicodeError:
-            raise UserError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
+def pieces(parts: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """A long text in pieces, and whether each is the last.
 
-
-def _text(path: Path) -> Iterator[Record]:
-    """Pieces are cut before white space, where tokenizers split anyway."""
-    pending, line = "", 1
-    for block in _blocks(path, _PIECE_CHARACTERS):
-        if len(pending) >= _PIECE_CHARACTERS:
+    They are cut before white space, where tokenizers split anyway.
+    """
+    pending = ""
+    for part in parts:
+        if len(pending) >= PIECE_CHARACTERS:
             starts = [m.start() for m in re.finditer(r"(?<=\w) (?=\w)", pending[-512:])]
             cut = len(pending) - 512 + starts[-1] if starts else pending.rfind("\n") + 1
             piece, pending = (pending[:cut], pending[cut:]) if cut else (pending, "")
-            yield Record(f"{path}:{line}", TextPiece(piece, last=False))
-            line += piece.count("\n")
-        pending += block
-    if pending.strip() or line > 1:
-        yield Record(f"{path}:{line}", TextPiece(pending, last=True))
+            yield piece, False
+        pending += part
+    yield pending, True
 
 
-def _json(path: Path) -> Iterator[Record]:
-    """JSON Lines or one JSON array, whichever the file holds, a row at a time."""
-    stream = _JsonStream(path)
-    if stream.peek() != "[":
-        while stream.peek():
-            yield stream.record()
-        return
-    stream.expect("[")
-    while stream.peek() != "]":
-        yield stream.record()
-        if stream.peek() != "]":
-            stream.expect(",")
-    stream.expect("]")
-    stream.expect("")
-
-
-class _JsonStream:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._blocks = _blocks(path, _BLOCK_CHARACTERS)
-        self._decode = json.JSONDecoder().raw_decode
-        self._text, self._at, self._line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def expect(self, character: str) -> None:
-        if (found := self.peek()) != character:
-            wanted, got = (repr(c) if c else "the end of the file" for c in (character, found))
-            raise UserError(f"{self._path}:{self._line}: expected {wanted}, but found {got}.")
-        self._advance(self._at + len(character))
-
-    def record(self) -> Record:
-        where = f"{self._path}:{self._line}"
-        while True:
-            try:
-                value, end = self._decode(self._text, self._at)
-            except RecursionError:
-                raise UserError(f"{where}: the row is nested too deeply.") from None
-            except json.JSONDecodeError as error:
-                # No JSON token spans lines, so an error before a line end is not a cut-off row.
-                if self._text.find("\n", error.pos) < 0 and self._read_more():
-                    continue
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                seen = f" on line {line}" if line != self._line else ""
-                cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                raise UserError(f"{where}: not valid JSON: {cause}{seen}.") from None
-            self._advance(end)
-            return Record(where, value)
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        if len(self._text) - self._at > _MAX_ROW_CHARACTERS:
-            raise UserError(f"{self._path}:{self._line}: the row is over 64 million characters.")
-        block = next(self._blocks, "")
-        self._text, self._at = self._text[self._at :] + block, 0
-        return bool(block)
+def _text(path: Path) -> Iterator[Record]:
+    line = 1
+    for number, (piece, is_last) in enumerate(pieces(blocks(path, PIECE_CHARACTERS))):
+        where = f"{path}:{line}"
+        if "\0" in piece:
+            line += piece.count("\n", 0, piece.index("\0"))
+            raise UserError(f"{path}:{line}: holds a zero byte, so it is not UTF-8 text.")
+        if number or not is_last or piece.strip():
+            yield Record(where, Text(where, piece, is_last))
+        line += piece.count("\n")
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -150,12 +80,24 @@ def _parquet(path: Path) -> Iterator[Record]:
 
     number = 0
     try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
-            for row in batch.to_pylist():
-                number += 1
-                yield Record(f"{path}, row {number}", {k: _own_fields(v) for k, v in row.items()})
-    except (pyarrow.ArrowException, OSError) as error:
+        file = pyarrow.parquet.ParquetFile(path)
+        for group in range(file.num_row_groups):
+            size = file.metadata.row_group(group)
+            each = size.total_byte_size // max(1, size.num_rows)
+            # Refused before it is unpacked. A character takes four bytes at most.
+            if each > 4 * limits.ROW_CHARACTERS:
+                raise ValueError(limits.LONG_ROW)
+            rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (each + 1))
+            for batch in file.iter_batches(rows, row_groups=[group]):
+                for row in batch.to_pylist():
+                    limits.check_size(row)
+                    number += 1
+                    fields = {name: _own_fields(cell) for name, cell in row.items()}
+                    yield Record(f"{path}, row {number}", fields)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path}: not a readable Parquet file: {error}") from None
+    except (ValueError, OverflowError) as error:
+        raise UserError(f"{path}, row {number + 1}: {error}.") from None
 
 
 def _own_fields(cell: Any) -> Any:
@@ -165,3 +107,9 @@ def _own_fields(cell: Any) -> Any:
     if isinstance(cell, dict):
         return {name: _own_fields(item) for name, item in cell.items() if item is not None}
     return cell
+
+
+_READERS = {
+    **{"json": read_json_rows, "table": read_table},
+    **{"text": _text, "parquet": _parquet, "tokens": read_documents},
+}

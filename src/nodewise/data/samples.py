@@ -1,6 +1,6 @@
-"""Preprocessed data as training samples, and the order in which a run takes them."""
+"""Preprocessed data as training samples."""
 
-import functools
+import bisect
 import itertools
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nodewise.data.indexed import IndexedReader
+from nodewise.data.order import Order
 from nodewise.data.summary import read_summary
 
 IGNORE = -1
@@ -28,7 +29,7 @@ class Question(NamedTuple):
 
 
 class Samples:
-    """For SFT a sample is a row. For pretraining it is a window on all documents, end to end."""
+    """For SFT a sample is a row. For pretraining it is a window on a source's documents, joined."""
 
     def __init__(self, entry: Path) -> None:
         self._entry = entry
@@ -36,9 +37,12 @@ class Samples:
         self._tokens = IndexedReader(entry / "tokens")
         self._masks = IndexedReader(entry / "mask") if self.summary.method != "pretrain" else None
         self._columns = IndexedReader(entry / "columns") if self.summary.method == "grpo" else None
+        # Where each source starts, in samples and in tokens.
+        self._firsts = list(itertools.accumulate(self.summary.source_samples, initial=0))
+        self._edges = [0, *itertools.accumulate(self.summary.sources or [self.summary.tokens])]
 
     def __len__(self) -> int:
-        return self.summary.samples
+        return self._firsts[-1]
 
     @property
     def longest(self) -> int:
@@ -46,8 +50,10 @@ class Samples:
 
     def __getitem__(self, number: int) -> Sample:
         if self._masks is None:
-            start = number * self.summary.max_length
-            window = self._tokens.flat[start : start + self.summary.max_length + 1].astype(np.int64)
+            source, length = bisect.bisect(self._firsts, number) - 1, self.summary.max_length
+            tokens = self._tokens.flat[self._edges[source] : self._edges[source + 1]]
+            start = (number - self._firsts[source]) * length
+            window = tokens[start : start + length + 1].astype(np.int64)
             return Sample(window[:-1], window[1:])
         mask = self._masks[number]
         # Whatever follows the last target cannot affect the loss.
@@ -78,17 +84,5 @@ class Samples:
 
 
 def step_samples(step: int, batch_size: int, count: int, seed: int, refill: int = 0) -> list[int]:
-    """Which samples a step (from 1) takes. Epochs follow each other with no sample left out.
-
-    Each `refill` of a step walks an order of its own, so no step depends on those before it.
-    """
-    places = (divmod(place, count) for place in range((step - 1) * batch_size, step * batch_size))
-    return [int(_shuffled(count, seed, epoch, refill)[place]) for epoch, place in places]
-
-
-@functools.lru_cache(maxsize=8)
-def _shuffled(count: int, seed: int, epoch: int, refill: int) -> NDArray[np.int64]:
-    # NumPy promises that RandomState's stream never changes; it does not for Generator.
-    return np.random.RandomState([seed, epoch, refill] if refill else [seed, epoch]).permutation(
-        count
-    )
+    """Which samples a step (from 1) takes of data that is no blend."""
+    return Order([count], seed).samples(step, batch_size, refill)

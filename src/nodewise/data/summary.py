@@ -25,6 +25,12 @@ class DataSummary:
     dropped_no_target: int = 0
     dropped_long: int = 0
     lost_reasoning: int = 0
+    lost_text: int = 0
+    rewritten_tools: int = 0
+    empty_answers: int = 0
+    unended_documents: int = 0
+    # In a blend, the rows that each source has kept. In pretraining, its tokens.
+    sources: list[int] = field(default_factory=list)
     # In GRPO, every field that some row has.
     columns: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
@@ -36,10 +42,21 @@ class DataSummary:
     special_ids: dict[str, int | None] = field(default_factory=dict)
 
     @property
-    def samples(self) -> int:
+    def size(self) -> int:
+        """In the unit of `sources`."""
+        return self.tokens if self.method == "pretrain" else self.kept
+
+    @property
+    def source_samples(self) -> list[int]:
+        """Without weights, all the data is one source."""
+        sizes = self.sources or [self.size]
         if self.method == "pretrain":
-            return math.ceil((self.tokens - 1) / self.max_length)
-        return self.kept
+            return [math.ceil((tokens - 1) / self.max_length) for tokens in sizes]
+        return sizes
+
+    @property
+    def samples(self) -> int:
+        return sum(self.source_samples)
 
     def warnings(self) -> list[str]:
         counts = {
@@ -47,6 +64,12 @@ class DataSummary:
             "were dropped, with no answer token left to learn": self.dropped_no_target,
             "were dropped, with a prompt longer than data.max_length": self.dropped_long,
             "have reasoning that the chat template leaves out": self.lost_reasoning,
+            "have text that the chat template leaves out": self.lost_text,
+            "use tools in a way that the chat template cannot write, and were rewritten; see"
+            " nodewise preview": self.rewritten_tools,
+            "have an empty answer, which teaches the model to say nothing": self.empty_answers,
+            "do not end with this tokenizer's EOS; check that the .bin file was made with it, and"
+            " with --append-eod": self.unended_documents,
         }
         found = [f"{n:,} of {self.rows:,} rows {what}" for what, n in counts.items() if n]
         if self.unused_columns:

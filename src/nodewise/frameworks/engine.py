@@ -9,6 +9,7 @@ from typing import Any, Literal
 from nodewise.config.schema import KEYS, Config
 from nodewise.errors import UserError
 from nodewise.frameworks.draft import Draft
+from nodewise.specs.data import SourceSpec
 from nodewise.specs.run import RunSpec
 from nodewise.storage.run_folder import RunFolder
 
@@ -51,11 +52,15 @@ class Start:
 
     @property
     def train_files(self) -> list[Path]:
-        return [file.path for file in self.run.train_data.files]
+        return [path for source in self.run.train_data.sources for path in source.paths]
+
+    @property
+    def valid_sources(self) -> list[SourceSpec]:
+        return self.run.valid_data.sources if self.config.data.valid else []
 
     @property
     def valid_files(self) -> list[Path]:
-        return [file.path for file in self.run.valid_data.files] if self.config.data.valid else []
+        return [path for source in self.valid_sources for path in source.paths]
 
     @property
     def validates(self) -> bool:
@@ -113,6 +118,10 @@ class Engine:
     model_in: str = ""
     log: Literal["trainer", "verl", "megatron-lm"] = "trainer"
     has_trained: bool = False
+    # The data files that it reads, and whether it takes weights, or a dataset_info.json's entries.
+    suffixes: tuple[str, ...] = (".json", ".jsonl", ".parquet", ".csv", ".txt", ".arrow")
+    blends: bool = False
+    reads_dataset_info: bool = False
     # Given its arguments: variables that it needs, unless the user has set them.
     variables: Callable[[list[str]], dict[str, str]] = lambda _: {}
     # Given the arguments by name: messages about those that the trainer would silently ignore.

@@ -1,15 +1,15 @@
 """The trainers besides our own, and what must hold before one is started."""
 
 import functools
-import itertools
 import math
 import shlex
 from pathlib import Path
 
-from nodewise.data.readers import SUFFIXES, read_records
+from nodewise.data.readers import kind_of, read_records
 from nodewise.errors import UserError
 from nodewise.frameworks import llamafactory, megatron_engine, swift, verl
 from nodewise.frameworks.engine import Start, given_in, split_off
+from nodewise.frameworks.inputs import check_sources
 from nodewise.models.layout import layout_of
 from nodewise.specs.run import RunSpec
 from nodewise.specs.tasks import Handover, TrainTask
@@ -62,9 +62,9 @@ def steps_of_epochs(run: RunSpec) -> int:
 
 def _all_rows(run: RunSpec) -> int:
     """Of the training files. The engine may yet drop some."""
-    files, total = iter(run.train_data.files), 0
-    for count in run.train_data.source_files:
-        rows = sum(_rows(file.path, file.digest) for file in itertools.islice(files, count))
+    total = 0
+    for source in run.train_data.sources:
+        rows = source.samples or sum(_rows(file.path, file.digest) for file in source.files)
         total += int(min(rows, run.train_data.max_rows or math.inf))
     return total
 
@@ -79,7 +79,7 @@ def _check_epochs(run: RunSpec) -> None:
     reasons = [f"engine.args has {name}" for name in _REGROUPING if given.get(name)]
     reasons += ["it reuses answers"] * (given.get("num_iterations", 1) != 1)
     reasons += ["it pretrains"] * (config.train.method == "pretrain")
-    reasons += [f"of {f.path.name}" for f in run.train_data.files if f.path.suffix not in SUFFIXES]
+    reasons += [f"of {f.path.name}" for f in run.train_data.files if not kind_of(f.path)]
     if reasons:
         raise UserError(
             f"the steps of an epoch cannot be counted for the {config.train.engine} engine, because"
@@ -91,6 +91,7 @@ def _handover(start: Start) -> Handover:
     config = start.config
     engine = ENGINES[config.train.engine]
     arguments = engine.arguments(start)
+    check_sources(engine, start.run)
     if (entry := config.engine.entry or engine.entry(start)) is None:
         raise UserError(
             f"the {engine.name} engine needs its training script, such as"

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from nodewise.data.columns import MEDIA
 from nodewise.data.formats import PAIRS
 from nodewise.data.readers import read_records
 from nodewise.errors import UserError
@@ -11,6 +12,9 @@ from nodewise.frameworks import hf_trainer
 from nodewise.frameworks.draft import Draft, Unknowable, listed
 from nodewise.frameworks.engine import Engine, Start, by, fixed, flag_words, usual
 from nodewise.frameworks.hf_trainer import read_trainer
+from nodewise.frameworks.inputs import PLACE_KEYS
+from nodewise.sources.dataset_info import read_index
+from nodewise.specs.data import SourceSpec
 
 _USUAL = {
     **{"learning_rate": 5e-5, "weight_decay": 0, "schedule": "linear", "micro_batch": 8},
@@ -72,22 +76,22 @@ def _sources(draft: Draft, argument: str) -> list[Any]:
     folder = str(draft.get("dataset_dir", default="data"))
     if (index := draft.local(f"{folder}/dataset_info.json")) is None:
         raise Unknowable(f"the files of {', '.join(names)}, from {folder}/dataset_info.json")
-    entries, sources = json.loads(index.read_text(encoding="utf-8-sig")), list[Any]()
+    entries, sources = read_index(index), list[Any]()
     for name in names:
         entry = entries.get(name, {})
-        if "file_name" in entry:
-            sources.append(str(index.parent / entry["file_name"]))
+        if not entry.keys() & {"file_name", "hf_hub_url"}:
+            raise Unknowable(f"{index} gives no file or hub id for {name}")
+        if entry.keys() - PLACE_KEYS:
+            sources.append({"path": str(index), "name": name})
         elif "hf_hub_url" in entry:
             sources.append(
                 {"path": entry["hf_hub_url"]}
                 | {k: entry[k] for k in ("subset", "split") if k in entry}
             )
         else:
-            raise Unknowable(f"{index} gives no file or hub id for {name}")
-        if "columns" in entry:
-            text = f"the columns of {name} are detected, and not read from {index.name}."
-            # The engine finds the entry again beside a file.
-            (draft.differs if "file_name" in entry else draft.find)("warning", text, argument)
+            sources.append(str(index.parent / entry["file_name"]))
+        if media := [column for column in entry.get("columns", ()) if column in MEDIA]:
+            draft.lacks(f"training on {media[0]}", argument)
     return sources
 
 
@@ -99,12 +103,15 @@ def _adopt(draft: Draft, command: str) -> dict[str, Any]:
     return draft.unsaid({"finetuning_type": "lora", "bf16": False, **media})
 
 
-def _entry_of(path: Path) -> dict[str, Any]:
-    """The user's own, from a `dataset_info.json` above the file; or else by its first row."""
+def _entry_of(source: SourceSpec, path: Path) -> dict[str, Any]:
+    """The user's own, by name or from a `dataset_info.json` above the file; or by its first row."""
+    if source.entry is not None:
+        own = {k: v for k, v in source.entry.items() if k not in {*PLACE_KEYS, "folder"}}
+        return own | {"file_name": str(path)}
     for index in (folder / "dataset_info.json" for folder in path.parents[:3]):
-        for entry in json.loads(index.read_text("utf-8-sig")).values() if index.exists() else ():
-            if index.parent / entry.get("file_name", "") == path:
-                return dict(entry) | {"file_name": str(path)}
+        for entry in read_index(index).values() if index.exists() else ():
+            if isinstance(entry, dict) and index.parent / entry.get("file_name", "") == path:
+                return entry | {"file_name": str(path)}
     row = next(read_records(path)).value if path.exists() else {"messages": []}
     found = row.keys() if isinstance(row, dict) else {"text"}
     extra = {n: n for n in ("system", "tools", "images", "videos", "audios") if n in found}
@@ -119,10 +126,10 @@ def _entry_of(path: Path) -> dict[str, Any]:
 
 
 def _index(start: Start) -> Path:
-    files = {"train": start.train_files, "valid": start.valid_files}
-    entries = {
-        f"{side}{n}": _entry_of(path) for side, own in files.items() for n, path in enumerate(own)
-    }
+    entries: dict[str, Any] = {}
+    for side, sources in (("train", start.run.train_data.sources), ("valid", start.valid_sources)):
+        own = (_entry_of(source, path) for source in sources for path in source.paths)
+        entries |= {f"{side}{n}": entry for n, entry in enumerate(own)}
     return start.file("data/dataset_info.json", json.dumps(entries, indent=2)).parent
 
 
@@ -170,4 +177,5 @@ ENGINE = Engine(
     words=flag_words,
     checkpoint=hf_trainer.CHECKPOINT,
     has_trained=True,
+    reads_dataset_info=True,
 )

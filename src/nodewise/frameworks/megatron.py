@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import re
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -23,6 +25,8 @@ _KEYS = {
     "parallel.tensor": ("tensor_model_parallel_size", None),
     "parallel.pipeline": ("pipeline_model_parallel_size", None),
 }
+_WEIGHT = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_TEXT = (".json", ".jsonl", ".parquet", ".txt")
 _LACKING = {"num_experts": "mixtures of experts", "multi_latent_attention": "latent attention"}
 SWITCHES = """
     bf16 fp16 swiglu sequence_parallel group_query_attention finetune sft qk_layernorm add_qkv_bias
@@ -160,12 +164,29 @@ def _shape(draft: Draft) -> Architecture:
     )
 
 
+def read_sources(draft: Draft, *names: str) -> list[Any]:
+    """Prefixes of `.bin` files, or in SFT the files themselves. Each may follow a weight."""
+    words = [word for text in listed(draft.text(*names)) for word in text.split()]
+    is_weighted = len(words) % 2 == 0 and all(map(_WEIGHT.fullmatch, words[::2]))
+    weights, paths = (words[::2], words[1::2]) if is_weighted else ([], words)
+    if draft.values["train.method"] != "sft":
+        paths = [path if path.endswith(_TEXT) else f"{path}.bin" for path in paths]
+    if len(weights) < 2:
+        return paths
+    if names[0] == "valid_data_path":
+        draft.find("warning", "validation data is taken without its weights.", *names)
+        return paths
+    pairs = zip(paths, map(float, weights), strict=True)
+    return [{"path": path, "weight": weight} for path, weight in pairs if weight]
+
+
 def _read_data(draft: Draft) -> None:
-    def files(*names: str) -> list[str]:
-        given = [word for text in listed(draft.text(*names)) for word in text.split()]
-        if not all(word.endswith((".json", ".jsonl", ".parquet", ".txt")) for word in given):
-            raise Unknowable(f"the text of {' '.join(given)}, as .bin files are not read")
-        return given
+    def files(*names: str) -> list[Any]:
+        sources = read_sources(draft, *names)
+        paths = [source["path"] if isinstance(source, dict) else source for source in sources]
+        if not all(path.endswith((*_TEXT, ".bin")) for path in paths):
+            raise Unknowable(f"the chats of {' '.join(paths)}, as SFT reads no .bin files")
+        return sources
 
     def share() -> float | None:
         if (split := draft.get("split", default=None)) is None:

@@ -6,26 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from nodewise.errors import UserError
-from nodewise.frameworks.draft import Draft, Unknowable, listed
+from nodewise.frameworks.draft import Draft, listed
 from nodewise.frameworks.engine import Engine, Rule, Start, by, fixed, nonzero, plain, usual
+from nodewise.frameworks.megatron import read_sources
 from nodewise.models.architecture import Architecture
 from nodewise.models.layout import check_batch
 
 
 def _adopt(draft: Draft, command: str) -> dict[str, Any]:
-    def files(*names: str) -> list[str]:
-        words = [word for text in listed(draft.text(*names)) for word in text.split()]
-        if words[1:] and words[0].replace(".", "").isdigit():
-            if words[2:]:
-                raise Unknowable("files without weights, which are blended by their sizes")
-            del words[0]
-        is_text = draft.values["train.method"] == "sft"
-        return [word if is_text else f"{word}.bin" for word in words]
-
     draft.derive("engine.entry", lambda: command)
-    draft.derive("data.train", lambda: files("data_path", "train_data_path"))
+    draft.derive("data.train", lambda: read_sources(draft, "data_path", "train_data_path"))
     if "valid_data_path" in draft.arguments:
-        draft.derive("data.valid", lambda: files("valid_data_path"))
+        draft.derive("data.valid", lambda: read_sources(draft, "valid_data_path"))
     # The run has a folder of its own to resume from.
     if "model.init" not in draft.values and "pretrained_checkpoint" not in draft.arguments:
         draft.arguments["pretrained_checkpoint"] = draft.arguments.pop("load")
@@ -40,6 +32,8 @@ def _flag(name: str, value: Any) -> list[str]:
 
 def _prefixes(start: Start, files: list[Path]) -> list[Path] | None:
     if start.config.train.method == "sft":
+        if odd := [path for path in files if path.suffix not in (".json", ".jsonl")]:
+            raise UserError(f"{odd[0]}: Megatron-LM's SFT reads only JSON Lines.")
         return files or None
     for path in files:
         if path.suffix != ".bin" or not path.with_suffix(".idx").exists():
@@ -48,6 +42,16 @@ def _prefixes(start: Start, files: list[Path]) -> list[Path] | None:
                 " tools/preprocess_data.py makes them."
             )
     return [path.with_suffix("") for path in files] or None
+
+
+def _blend(start: Start) -> list[Any] | None:
+    data, paths = start.run.train_data, _prefixes(start, start.train_files)
+    if not (data.weights and paths):
+        return paths
+    if len(paths) > len(data.weights):
+        raise UserError("data.train: Megatron-LM needs a `weight` for each file. List them singly.")
+    weights = [source.weight for source in start.config.data.train]
+    return [word for pair in zip(weights, paths, strict=True) for word in pair]
 
 
 def _variables(arguments: list[str]) -> dict[str, str]:
@@ -132,11 +136,11 @@ _SHAPE_FLAGS: dict[str, Callable[[Architecture], Any]] = {
 _RULES = {
     **{name: _of_shape(value) for name, value in _SHAPE_FLAGS.items()},
     "data_path": fixed(
-        lambda start: None if start.valid_files else _prefixes(start, start.train_files),
+        lambda start: None if start.valid_files else _blend(start),
         "data.train",
     ),
     "train_data_path": fixed(
-        lambda start: _prefixes(start, start.train_files) if start.valid_files else None,
+        lambda start: _blend(start) if start.valid_files else None,
         "data.train",
     ),
     "valid_data_path": fixed(lambda start: _prefixes(start, start.valid_files), "data.valid"),
@@ -234,5 +238,7 @@ ENGINE = Engine(
     words=_flag,
     checkpoint="iter_{:07d}",
     log="megatron-lm",
+    suffixes=(".bin", ".json", ".jsonl"),
+    blends=True,
     variables=_variables,
 )

@@ -111,7 +111,7 @@ def _datasets(start: Start) -> list[str]:
     """ms-swift draws a capped source's rows at random, and repeats those of a shorter one."""
     if not (cap := start.config.data.max_rows):
         return list(map(str, start.train_files))
-    if max(start.run.train_data.source_files) > 1:
+    if any(len(source.files) > 1 for source in start.run.train_data.sources):
         raise UserError("data.max_rows: ms-swift can cap only a source that is a single file.")
     return [f"{path}#{cap}" if _has_more(path, cap) else str(path) for path in start.train_files]
 

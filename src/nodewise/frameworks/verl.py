@@ -357,6 +357,7 @@ ENGINE = Engine(
     words=_override,
     checkpoint=_CHECKPOINT,
     model_in="actor/**/huggingface",
+    suffixes=(".parquet", ".json", ".jsonl"),
     traps=_traps,
     log="verl",
 )

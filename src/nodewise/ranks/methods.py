@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from nodewise.checkpoints import folders
-from nodewise.data.samples import Question, Sample, Samples, step_samples
+from nodewise.data.order import Order
+from nodewise.data.samples import Question, Sample, Samples
 from nodewise.evaluation.evaluate import evaluate
 from nodewise.evaluation.loss import validation_loss
 from nodewise.grpo.reference import Reference
@@ -21,9 +22,10 @@ from nodewise.training.trainer import Metrics, Trainer
 def method_of(trainer: Trainer, task: TrainTask) -> Iterator[Method]:
     run, config, model = task.run, task.run.config, trainer.model
     samples = Samples(run.train_data.entry)
+    order = Order(samples.summary.source_samples, config.seed, run.train_data.weights)
 
     def numbers(step: int, refill: int = 0) -> list[int]:
-        return step_samples(step, config.train.global_batch_size, len(samples), config.seed, refill)
+        return order.samples(step, config.train.global_batch_size, refill)
 
     def samples_of(step: int) -> list[Sample]:
         return [samples[number] for number in numbers(step)]

@@ -1,111 +1,68 @@
-"""Resolves `data.train` and `data.valid` to files."""
+"""Resolves an item of `data.train` or `data.valid` to files, and the way to read them."""
 
-import fnmatch
-import re
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
 
 from nodewise.config.sections.data import Source
-from nodewise.data.readers import SUFFIXES
+from nodewise.data.readers import kind_of
 from nodewise.errors import UserError, did_you_mean
-from nodewise.sources import demo, hub
+from nodewise.sources import dataset_info, demo, hub, local_data
+from nodewise.sources.splits import VALID_SPLITS, split_files
+from nodewise.specs.data import SourceSpec
 from nodewise.specs.files import InputFile
 from nodewise.storage.cache import file_digest
 
-_PREFERRED = (".parquet", ".jsonl", ".ndjson", ".json", ".txt")
-_VALID_SPLITS = ("validation", "valid", "val", "dev", "test")
 
-
-def resolve_source(key: str, source: Source, cache: Path) -> tuple[Source, list[InputFile]]:
+def resolve_source(key: str, source: Source, method: str, cache: Path) -> tuple[Source, SourceSpec]:
     """The source with its path or commit pinned, and its files. `key` is its config key."""
+    splits = ("train",) if key == "data.train" else VALID_SPLITS
+    try:
+        if named := dataset_info.find(source):
+            return _named(source, named, method, cache)
+        return _resolve(source, splits, cache)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+
+
+def _named(
+    source: Source, named: dataset_info.Named, method: str, cache: Path
+) -> tuple[Source, SourceSpec]:
+    if source.columns or source.subset:
+        raise UserError(f"the columns and subset of {named.name} belong in {named.index}.")
+    place = named.place().model_copy(
+        update=source.model_dump(include={"split", "revision"}, exclude_none=True)
+    )
+    found, spec = _resolve(place, None, cache, in_folder="folder" in named.entry)
+    pinned = {"path": str(named.index), "name": named.name, "revision": found.revision}
+    return source.model_copy(update=pinned), spec.model_copy(update=named.reading(method))
+
+
+def _resolve(
+    source: Source, splits: tuple[str, ...] | None, cache: Path, in_folder: bool = False
+) -> tuple[Source, SourceSpec]:
+    """Without `splits`, all of a folder is read, and the training split of a hub data set."""
+    spec = SourceSpec(name=source.path, files=[], columns=source.columns or {})
     path = Path(source.path).expanduser()
     if source.path in demo.SOURCES:
-        path = demo.write(source.path, cache)
-    elif path.is_file():
-        path = path.absolute()
-        source = source.model_copy(update={"path": str(path)})
-    elif path.is_dir():
-        raise UserError(f"{key}: {source.path} is a folder. List the files in it.")
-    elif hub.is_hub_id(source.path) and path.suffix.lower() not in SUFFIXES:
-        try:
-            repository = hub.pin("dataset", source.path, source.revision, cache)
-            names = _split_files(
-                repository, source, ("train",) if "train" in key else _VALID_SPLITS
-            )
-        except UserError as error:
-            raise UserError(f"{key}: {error}") from None
+        found = local_data.Found(source.path, [demo.write(source.path, cache)])
+    elif local := local_data.find(path, (source.split,) if source.split else splits):
+        found = local
+    elif hub.is_hub_id(source.path) and kind_of(path) is None:
+        repository = hub.pin("dataset", source.path, source.revision, cache)
+        if in_folder:
+            repository = repository.model_copy(update={"subsets": ()})
+        names = split_files(repository, source, splits or ("train",))
+        files = [repository.file(name, cache) for name in names]
         pinned = source.model_copy(update={"revision": repository.commit})
-        return pinned, [repository.file(name, cache) for name in names]
+        return pinned, spec.model_copy(update={"files": files})
     else:
-        beside = [str(file) for file in path.parent.glob("*")]
-        raise UserError(
-            f"{key}: there is no file {path.absolute()}.{did_you_mean(str(path), beside)}"
-        )
-    if source.subset or source.split or source.revision:
-        raise UserError(f"{key}: subset, split and revision are for hub data sets, not {path}.")
-    return source, [InputFile(path=path, digest=file_digest(path, cache))]
+        beside = [str(file) for file in path.parent.glob("*")] + dataset_info.names_beside(path)
+        raise UserError(f"there is no file {path.absolute()}.{did_you_mean(str(path), beside)}")
+    if source.subset or source.revision or (source.split and not path.is_dir()):
+        raise UserError(f"subset, split and revision are for hub data sets, not {path}.")
 
+    def hashed(paths: list[Path]) -> list[InputFile]:
+        return [InputFile(path=path, digest=file_digest(path, cache)) for path in paths]
 
-def _split_files(repository: hub.Repository, source: Source, usual: tuple[str, ...]) -> list[str]:
-    splits = _splits(repository, source.subset)
-    for split in (source.split,) if source.split else usual:
-        if splits.get(split):
-            return splits[split]
-    raise UserError(
-        f"{source.path} has no {source.split or usual[0]} split in {', '.join(SUFFIXES)} files."
-        f" Its splits are: {', '.join(splits) or 'none'}."
-        f" Write {{path: {source.path}, split: ...}}."
-    )
-
-
-def _splits(repository: hub.Repository, subset: str | None) -> dict[str, list[str]]:
-    names = [
-        name
-        for name in repository.names
-        if PurePosixPath(name).suffix in SUFFIXES and not name.startswith((".", "dataset_info"))
-    ]
-    declared = _declared_files(repository, subset)
-    if declared is None:
-        if subset:
-            names = [name for name in names if subset in PurePosixPath(name).parts[:-1]]
-        # A repository may hold the same rows in several formats.
-        suffixes = {PurePosixPath(name).suffix for name in names}
-        preferred = next((suffix for suffix in _PREFERRED if suffix in suffixes), None)
-        names = [name for name in names if PurePosixPath(name).suffix == preferred]
-        by_name = {
-            split: [name for name in names if split in re.split(r"[-._/ 0-9]", name)]
-            for split in ("train", *_VALID_SPLITS)
-        }
-        found = {split: files for split, files in by_name.items() if files}
-        if sum(map(len, found.values())) > len(set().union(*found.values())):
-            raise UserError(f"{repository.repo} has a file named after two splits. Download it.")
-        if len({PurePosixPath(name).parent for name in found.get("train", names)}) > 1:
-            raise UserError(f"{repository.repo} has data in several folders. Name one as `subset`.")
-        return found or {"train": names}
-    splits: dict[str, list[str]] = {}
-    for entry in _listed(declared):
-        split, paths = (
-            (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        )
-        for pattern in _listed(paths):
-            splits.setdefault(split, []).extend(fnmatch.filter(names, pattern.replace("**/", "*")))
-    return splits
-
-
-def _declared_files(repository: hub.Repository, subset: str | None) -> Any:
-    """The `data_files` that the card gives for the subset, if the card has any."""
-    subsets = {entry.get("config_name", "default"): entry for entry in repository.subsets}
-    if not subsets:
-        return None
-    defaults = [n for n, s in subsets.items() if n == "default" or s.get("default")] or [*subsets]
-    chosen = subset or (defaults[0] if len(defaults) == 1 else None)
-    if chosen not in subsets:
-        raise UserError(
-            f"{repository.repo} has the subsets {', '.join(subsets)}. Name one, as in"
-            f" {{path: {repository.repo}, subset: {defaults[0]}}}."
-        )
-    return subsets[chosen].get("data_files")
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    described = {"files": hashed(found.files), "indexes": hashed(found.indexes)}
+    described_spec = spec.model_copy(update={**described, "skipped": list(found.skipped)})
+    return source.model_copy(update={"path": found.pinned}), described_spec

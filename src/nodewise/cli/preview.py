@@ -1,0 +1,111 @@
+"""`nodewise preview`."""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import typer
+
+from nodewise.config import loader
+from nodewise.data.encoding import Encoder, Example
+from nodewise.data.rows import Row
+from nodewise.data.selection import source_rows
+from nodewise.errors import UserError
+from nodewise.pipeline.code import DEMO_CONFIG
+from nodewise.pipeline.inputs import resolve_inputs, source_warnings
+from nodewise.ranks.noise import quieten
+from nodewise.sources import hub
+from nodewise.specs.data import DataSpec, SourceSpec
+
+_OPEN, _CLOSE = "\u27e6", "\u27e7"
+# A row must not be able to move the cursor or set colours.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_preview(configs: Sequence[Path], sets: Sequence[str], rows: int) -> None:
+    config = loader.load(configs or [DEMO_CONFIG], sets)
+    if config.train.engine != "mcore":
+        raise UserError(
+            f"the {config.train.engine} engine tokenises in its own way, which cannot be shown. To"
+            " see the mcore engine's, add --set train.engine=mcore."
+        )
+    quieten()
+    run = resolve_inputs(config)
+    encoder = Encoder(run.train_data)
+    is_grpo = config.train.method == "grpo"
+    _say(
+        "Prompts, which the model continues." if is_grpo else f"Trained tokens are {_marked('so')}."
+    )
+    sides = {"data.train": run.train_data} | (
+        {"data.valid": run.valid_data} if config.data.valid else {}
+    )
+    for key, data in sides.items():
+        for number, source in enumerate(data.sources):
+            share = (
+                f", {data.weights[number] / sum(data.weights):.1%} of the samples"
+                if data.weights
+                else ""
+            )
+            _say(f"\n== {key}: {_visible(source.name)}{share}")
+            encoder.start_over()
+            for row in itertools.islice(_rows(data, source), rows):
+                _show(encoder, row, data.max_length)
+            for warning in encoder.found.warnings():
+                _say(f"\nWarning: {_visible(warning)}.")
+    for warning in source_warnings(run):
+        _say(f"\nWarning: {_visible(warning)}.")
+
+
+def _rows(data: DataSpec, source: SourceSpec) -> Iterator[Row]:
+    """A hub file is fetched only if its rows are reached."""
+    if source.refusal:
+        raise UserError(source.refusal)
+    for file in source.files:
+        hub.fetch(file)
+        yield from source_rows(data, source, [file.path])
+
+
+def _show(encoder: Encoder, row: Row, limit: int) -> None:
+    cut_before, where = encoder.found.truncated, _visible(row.where)
+    example = next(encoder.examples(encoder.tokenise(encoder.render([row]))), None)
+    if example is None:
+        _say(f"\n-- {where}: dropped")
+        return
+    facts, shown = [f"{len(example.ids):,} tokens"], example
+    if example.columns is not None:
+        facts.append(f"reference {example.columns['ground_truth']!r:.200}")
+    elif example.mask is not None:
+        facts.append(f"{int(example.mask[1:].sum()):,} trained")
+        facts += ["cut at data.max_length"] * (encoder.found.truncated > cut_before)
+    elif len(example.ids) > limit:
+        facts.append(f"of which the first {limit:,}")
+        shown = example._replace(ids=example.ids[:limit])
+    _say(f"\n-- {where}: {', '.join(facts)}\n{_text(encoder, shown)}")
+
+
+def _text(encoder: Encoder, example: Example) -> str:
+    ids = example.ids.tolist()
+    # Nothing predicts the first token of a sample. In pretraining, the document before it does.
+    mask = [1] * len(ids) if example.mask is None else [0, *example.mask[1:].tolist()]
+    parts = []
+    for is_trained, pairs in itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
+        own = [token for token, _ in pairs]
+        text = _visible(encoder.tokenizer.backend_tokenizer.decode(own, skip_special_tokens=False))
+        parts.append(_marked(text) if is_trained else text)
+    return "".join(parts).removesuffix("\n")
+
+
+def _marked(text: str) -> str:
+    return typer.style(f"{_OPEN}{text}{_CLOSE}", fg="green")
+
+
+def _visible(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _say(text: str) -> None:
+    """Colour is left out where the output is no terminal."""
+    encoding = sys.stdout.encoding or "utf-8"
+    typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,55 @@
+"""What data is on its way in: a file's records, and then rows that can be tokenised."""
+
+from collections.abc import Mapping, Set
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from nodewise.errors import UserError
+
+Message = dict[str, Any]
+
+
+class Record(NamedTuple):
+    # The file and the line, for messages.
+    where: str
+    value: Any
+
+
+class Chat(NamedTuple):
+    where: str
+    # An assistant's turn with a `weight` of 0 is shown to the model, but not trained.
+    messages: list[Message]
+    tools: list[Any] | None = None
+    # The columns that the format has no use for.
+    unused: Set[str] = frozenset()
+    # In GRPO the messages are the prompt alone, and these are what rewards get.
+    columns: Mapping[str, Any] = MappingProxyType({})
+
+
+class Text(NamedTuple):
+    """A document, or a piece of a long one."""
+
+    where: str
+    text: str
+    ends_document: bool = True
+    unused: Set[str] = frozenset()
+
+
+class Tokens(NamedTuple):
+    """The same, from a file that was tokenised elsewhere."""
+
+    where: str
+    ids: Any
+    ends_document: bool = True
+    unused: Set[str] = frozenset()
+
+    def check_ids(self, vocabulary: int, whose: str) -> None:
+        for found in map(int, (self.ids.max(initial=0), self.ids.min(initial=0))):
+            if not 0 <= found < vocabulary:
+                raise UserError(
+                    f"{self.where}: holds token id {found}, but {whose} has only {vocabulary} ids."
+                    " Use the model and tokenizer that the file was made for."
+                )
+
+
+Row = Chat | Text | Tokens
