@@ -3,20 +3,8 @@ import pytest
 from nodewise.config import loader, units
 from nodewise.config.schema import KEYS, effect_of
 from nodewise.errors import UserError
-from nodewise.pipeline.controller import load_config
 
 REQUIRED = "model: {path: m}\ndata: {train: t.jsonl}\n"
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(*texts, sets=()):
-        files = [tmp_path / f"{number}.yaml" for number in range(len(texts))]
-        for file, text in zip(files, texts, strict=True):
-            file.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_config(files, sets)
-
-    return load
 
 
 def test_files_layer_from_left_to_right_and_overrides_come_last(load):
@@ -70,7 +58,7 @@ def test_files_saved_on_windows(load, encoding):
         ("cluster: {time: soon}", "cluster.time: must be a time"),
         ("cluster: {env: {'A B': 1}}", "'A B' is not a name"),
         ("cluster: {nodes: 2, devices_per_node: [1, 2, 3]}", "lists 3 nodes"),
-        ("x: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("x: !!python/object/apply:os.getcwd []", "0.yaml:3: the tag .* is not supported"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_place_and_cause(load, text, message):

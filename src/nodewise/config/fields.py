@@ -1,6 +1,7 @@
 """What config keys are made of: their classes, and the types that several share."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -45,9 +46,21 @@ def _valid_size(text: str) -> str:
 
 
 def _valid_path(text: str) -> str:
-    if "\0" in text or os.path.expanduser(text).startswith("~"):  # noqa: PTH111
+    if "\0" in text or os.path.expanduser(text).startswith(("~", "\uff5e")):  # noqa: PTH111
         raise ValueError("is not a path here. For your home folder, start it with ~/")
     return text
+
+
+def _located(path: Path) -> Path:
+    path = Path(_valid_path(str(path))).expanduser()
+    # A folder that does not exist is made, so `$SCRATCH` would become one.
+    for part in (path, *path.parents):
+        if re.search(r"\$[A-Za-z_{(]", part.name) and not os.path.exists(part):
+            raise ValueError(
+                "holds a variable, which a config does not expand. Write the path out, or let the"
+                " shell expand it in --set"
+            )
+    return Path(os.path.realpath(path))
 
 
 def as_list(value: Any) -> Any:
@@ -58,9 +71,7 @@ Time = Annotated[str, AfterValidator(_valid_time)]
 Size = Annotated[str, AfterValidator(_valid_size)]
 PathOrId = Annotated[str, Field(min_length=1), AfterValidator(_valid_path)]
 Lines = Annotated[list[str], BeforeValidator(as_list)]
-Location = Annotated[
-    Path, AfterValidator(lambda path: Path(_valid_path(str(path))).expanduser().resolve())
-]
+Location = Annotated[Path, AfterValidator(_located)]
 
 
 class Section(BaseModel):
@@ -77,4 +88,11 @@ class Section(BaseModel):
         cells = value.values() if isinstance(value, dict) and kind == dict[str, str] else [value]
         if kind in (str, str | None, dict[str, str]) and any(isinstance(c, float) for c in cells):
             raise ValueError("would lose digits if read as a number, so put it in quotes")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _fits_64_bits(cls, value: Any) -> Any:
+        if any(isinstance(each, int) and abs(each) >= 2**63 for each in as_list(value)):
+            raise ValueError("is too large a number")
         return value

@@ -1,6 +1,7 @@
 """Layers config files and overrides into one checked Config."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nodewise.config import yaml_text
+from nodewise.config import slips, yaml_text
 from nodewise.config.schema import KEYS, SECTIONS, Config
 from nodewise.errors import UserError, did_you_mean
 
@@ -17,7 +18,7 @@ FILL_IN = "FILL-IN"
 # A later layer that sets one of these clears the other.
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 # A later layer adds to these.
-_MERGED = ("cluster.env", "engine.args")
+MERGED = ("cluster.env", "engine.args")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def origins(files: Sequence[Path], overrides: Iterable[str]) -> dict[str, str]:
 
 
 def _layers(files: Sequence[Path], overrides: Iterable[str]) -> list[Layer]:
-    layers = [_layer(*yaml_text.read(file), origin=str(file)) for file in files]
+    layers = [_layer(*yaml_text.read(file, is_config=True), origin=str(file)) for file in files]
     return [*layers, *map(_override, overrides)]
 
 
@@ -79,16 +80,23 @@ def to_yaml(config: Config) -> str:
 
 
 def unknown_key(key: str) -> str:
-    same_name = [k for k in KEYS if k.rpartition(".")[2] == key.rpartition(".")[2]]
+    same_name = [k for k in KEYS if k.rpartition(".")[2] == key.rpartition(".")[2].lower()]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else ""
-    return f"unknown key {key}.{hint or did_you_mean(key, [*KEYS, *SECTIONS])}"
+    return (
+        f"unknown key {key}.{slips.lookalike(key) or hint or did_you_mean(key, [*KEYS, *SECTIONS])}"
+    )
 
 
 def _override(text: str) -> Layer:
     key, equals, value = text.partition("=")
     if not equals:
         raise UserError(f"--set {text}: expected key=value, as in --set train.lr=1e-5")
-    return _layer({key.strip(): yaml_text.parse(value, f"--set {key}")[0]}, {}, "--set")
+    # Nobody writes a comment on a command line, so there a # is text.
+    if re.search(r"(^|\s)#", value) and not value.lstrip().startswith(tuple("'\"[{")):
+        value = yaml_text.dump(value)
+    return _layer(
+        {key.strip(): yaml_text.parse(value, f"--set {key}", is_config=True)[0]}, {}, "--set"
+    )
 
 
 def _layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:
@@ -96,7 +104,7 @@ def _layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:
 
     def add(key: str, value: Any) -> None:
         where = f"{origin}:{lines[key]}" if key in lines else origin
-        if key in KEYS or key.startswith(tuple(f"{whole}." for whole in _MERGED)):
+        if key in KEYS or key.startswith(tuple(f"{whole}." for whole in MERGED)):
             layer[key] = Setting(value, where)
         elif key and key not in SECTIONS:
             raise UserError(f"{where}: {unknown_key(key)}")
@@ -109,7 +117,7 @@ def _layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:
             example = next(k for k in KEYS if k.startswith(key)).rpartition(".")[2]
             raise UserError(
                 f"{where}: {key or 'the config'} must hold keys, such as `{example}: ...`,"
-                f" but is {value!r:.60}."
+                f" but is {value!r:.60}.{slips.hint(value) if isinstance(value, str) else ''}"
             )
 
     add("", tree)
@@ -124,10 +132,10 @@ def _validate(layers: Sequence[Layer]) -> Config:
         for key, setting in layer.items():
             if setting.value is not None and key in _RIVALS and _RIVALS[key] not in layer:
                 merged.pop(_RIVALS[key], None)
-            if whole := next((m for m in _MERGED if key.startswith(f"{m}.")), None):
+            if whole := next((m for m in MERGED if key.startswith(f"{m}.")), None):
                 entry = {key.removeprefix(f"{whole}."): setting.value}
                 key, setting = whole, Setting(entry, setting.origin)
-            if key in _MERGED and isinstance(setting.value, dict):
+            if key in MERGED and isinstance(setting.value, dict):
                 earlier = merged[key].value if key in merged else None
                 entries = (earlier if isinstance(earlier, dict) else {}) | setting.value
                 entries = _as_text(entries) if key == "cluster.env" else entries
@@ -176,5 +184,14 @@ def _explain(error: ValidationError, settings: Layer) -> str:
             default = KEYS[key].default
             hint = f" The default is {default}." if isinstance(default, str | int | float) else ""
             where = f"{settings[key].origin}: " if settings[key].origin else ""
-            messages[key] = f"{where}{key}: {text} (got {problem['input']!r:.80}).{hint}"
+            got = problem["input"]
+            if settings[key].value is None:
+                text = "has no value, as nothing, null and a lone ~ all mean. Give one"
+                messages[key] = f"{where}{key}: {text}, or leave the key out.{hint}"
+                continue
+            if isinstance(got, str):
+                hint = slips.lookalike(got) or hint
+            elif isinstance(got, dict) and problem["type"] == "string_type":
+                hint = " Put text that holds a colon or braces in quotes."
+            messages[key] = f"{where}{key}: {text} (got {got!r:.80}).{hint}"
     return "\n".join(messages.values())

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-)
+from pydantic import AfterValidator
 from pydantic.fields import FieldInfo
 
 from nodewise.config.fields import Effect, Location, Section, bookkeeping, result
@@ -24,8 +22,15 @@ from nodewise.config.sections.train import Engine, Parallel, Train
 
 
 def _valid_name(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.+-]*", text) or text in ("cache", "mlflow.db", "mlartifacts"):
-        raise ValueError("must be letters, digits and . _ + - only, and not `cache`; try my-run")
+    if text in ("cache", "mlflow.db", "mlartifacts"):
+        raise ValueError("is taken by nodewise's own files in results_dir; try my-run")
+    if not re.fullmatch(r"\w[\w.+-]*", text):
+        usable = re.sub(r"[^\w.+-]+", "-", text[:60]).strip("-.+") or "my-run"
+        raise ValueError(
+            f"must be letters, digits and . _ + - only, as it names a folder; try {usable}"
+        )
+    if len(text.encode()) > 255:
+        raise ValueError("is longer than the 255 bytes that a folder's name may have")
     return text
 
 

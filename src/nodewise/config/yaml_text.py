@@ -2,18 +2,35 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from nodewise.config import slips
+from nodewise.config.yaml_limits import MAX_BYTES, BoundedComposer, Refused
 from nodewise.errors import UserError
 
 _TAG = "tag:yaml.org,2002:"
+_LONGEST_KEY = 1000
+_BLANK_REST = re.compile(r"[ \t]*(#|\r|\n|\0)")
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(BoundedComposer, yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def scan_to_next_token(self) -> None:
+        """YAML forbids a tab only as indentation, but PyYAML refuses it between any tokens."""
+        line = self.line if self.pointer else -1
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            is_between = self.flow_level or (self.line == line and self.column)
+            if not (is_between or _BLANK_REST.match(self.buffer, self.pointer)):
+                break
+            while self.peek() in " \t":
+                self.forward()
+            super().scan_to_next_token()
 
 
 class _Dumper(yaml.SafeDumper):
@@ -29,53 +46,93 @@ for _kind, _pattern in {
 }.items():
     for _class in (_Loader, _Dumper):
         _class.add_implicit_resolver(_TAG + _kind, re.compile(f"^(?:{_pattern})$"), None)
+_Dumper.add_implicit_resolver(_TAG + "null", slips.NEEDS_QUOTES, None)
 
 
-def parse(text: str, origin: str) -> tuple[Any, dict[str, int]]:
-    """The value of a YAML text, and the line of each of its dotted keys."""
+def parse(text: str, origin: str, is_config: bool = False) -> tuple[Any, dict[str, int]]:
+    """The value of a YAML text, and the line of each of its dotted keys.
+
+    In a config of ours, likely slips are refused. Another tool's file is read as that would.
+    """
     lines: dict[str, int] = {}
     try:
         loader = _Loader(text)
-        root = loader.get_single_node()
-        if root is None:
+        if (root := loader.get_single_node()) is None:
             return None, lines
-        _index(root, "", lines, origin, set())
+        for key, node in _walk(root, "", lines):
+            if isinstance(node, yaml.ScalarNode) and re.search("[\ud800-\udfff]", node.value):
+                node.value = _joined(node)
+            if is_config and (problem := slips.misreading(key, node, text)):
+                raise Refused(f"{key}: {problem}" if key else problem, node.start_mark)
         return loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        where = f"{origin}:{mark.line + 1}" if mark else origin
-        cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise UserError(f"{where}: not valid YAML: {cause}.{hint}") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"{origin}: not valid YAML: {error}") from None
+        raise UserError(_explain(error, text, origin)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(
+            f"{origin}:{line}: U+{ord(text[error.position]):04X} is not text. Delete it, or save"
+            " the file as UTF-8."
+        ) from None
+    # PyYAML lets these out for an escape beyond Unicode, and for a number that is none.
+    except (ValueError, OverflowError, IndexError) as error:
+        raise UserError(f"{origin}: not valid YAML: {error!s:.200}") from None
 
 
-def _index(
-    node: yaml.Node, prefix: str, lines: dict[str, int], origin: str, visited: set[int]
-) -> None:
-    if id(node) in visited:
-        return
-    visited.add(id(node))
+def _walk(node: yaml.Node, key: str, lines: dict[str, int]) -> Iterator[tuple[str, yaml.Node]]:
+    """Every node with the dotted key that it is the value of. Fills `lines`."""
+    yield key, node
+    prefix = f"{key}." if key else ""
     if isinstance(node, yaml.SequenceNode):
         for number, item in enumerate(node.value):
-            _index(item, f"{prefix}{number}.", lines, origin, visited)
+            yield from _walk(item, f"{prefix}{number}", lines)
     elif isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
-            name, line = f"{prefix}{key.value}", key.start_mark.line + 1
-            if name in lines:
-                raise UserError(
-                    f"{origin}:{line}: {name} is already set on line {lines[name]}. Keep one."
+        for name, value in node.value:
+            if not isinstance(name, yaml.ScalarNode):
+                raise Refused(
+                    "a key must be a word. Put text like {{ x }} in quotes", name.start_mark
                 )
-            lines[name] = line
-            _index(value, f"{name}.", lines, origin, visited)
+            yield "", name
+            if len(inner := f"{prefix}{name.value}") > _LONGEST_KEY:
+                raise Refused(f"this key is over {_LONGEST_KEY:,} characters", name.start_mark)
+            if inner in lines:
+                problem = f"{inner} is already set on line {lines[inner]}. Keep one"
+                raise Refused(problem, name.start_mark)
+            lines[inner] = name.start_mark.line + 1
+            yield from _walk(value, inner, lines)
 
 
-def read(path: Path) -> tuple[Any, dict[str, int]]:
+def _joined(node: yaml.ScalarNode) -> str:
+    """JSON writes an emoji as two escapes, which PyYAML leaves apart."""
     try:
-        raw = path.read_bytes()
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise Refused("a \\u escape here is half of a character", node.start_mark) from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str, origin: str) -> str:
+    marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
+    if isinstance(error, Refused):
+        return f"{origin}:{marks[0].line + 1}: {str(error.problem).removesuffix('.')}."
+    cause = ", ".join(filter(None, [error.context, error.problem]))[:300]
+    # A line that lacks its colon, or a quote its end, is noticed only further on.
+    if "simple key" in cause or "end of stream" in cause:
+        marks.reverse()
+    rows, first = re.split("\r\n|[\r\n\x85\u2028\u2029]", text), marks[0].line
+    earlier = [n for n in range(first - 1, -1, -1) if rows[n].strip()[:1] not in ("", "#")]
+    for number in (first, *earlier[:1]):
+        if number < len(rows) and (hint := slips.hint(rows[number], is_suspect=number == first)):
+            return f"{origin}:{number + 1}: not valid YAML: {cause}.{hint}"
+    return f"{origin}:{first + 1}: not valid YAML: {cause}."
+
+
+def read(path: Path, is_config: bool = False) -> tuple[Any, dict[str, int]]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB, which no config is.")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return parse(raw.decode("utf-16" if wide else "utf-8-sig"), str(path))
+        return parse(raw.decode("utf-16" if wide else "utf-8-sig"), str(path), is_config)
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:

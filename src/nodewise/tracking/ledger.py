@@ -29,7 +29,8 @@ class Store:
         uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or default
         scheme = _SQLITE if uri.startswith(_SQLITE) else ""
         if scheme or (":" not in uri and uri != "databricks"):
-            uri = f"{scheme}{(directory / uri.removeprefix(scheme)).absolute()}"
+            path = os.path.expanduser(uri.removeprefix(scheme))  # noqa: PTH111
+            uri = f"{scheme}{(directory / path).absolute()}"
         return cls(uri, config.tracking.experiment)
 
     @property

@@ -1,5 +1,6 @@
 """The `cluster` keys."""
 
+import collections
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -32,8 +33,8 @@ def _valid_variables(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _valid_hosts(hosts: list[str]) -> list[str]:
-    for host in hosts:
-        if not re.fullmatch(r"\w[\w.@:%-]*", host) or hosts.count(host) > 1:
+    for host, count in collections.Counter(hosts).items():
+        if not re.fullmatch(r"\w[\w.@:%-]*", host) or count > 1:
             raise ValueError(f"must list each host once, as a name or user@name, and not {host!r}")
     return hosts
 
@@ -41,7 +42,7 @@ def _valid_hosts(hosts: list[str]) -> list[str]:
 def _as_device(given: Any) -> Any:
     if isinstance(given, dict):
         return DeviceFigures.model_validate(given)
-    if not isinstance(given, str | int) or given in DEVICES:
+    if not isinstance(given, str | int | float) or given in DEVICES:
         return given
     if device := recognise(str(given)):
         return device.name
@@ -60,7 +61,7 @@ class DeviceFigures(Section):
 
 
 class Cluster(Section):
-    nodes: int = layout(1, "Nodes.", ge=1)
+    nodes: int = layout(1, "Nodes.", ge=1, le=100_000)
     devices_per_node: PositiveInt | list[PositiveInt] = layout(
         1, "Ranks on each node; a list if the nodes differ."
     )

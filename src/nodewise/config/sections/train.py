@@ -1,5 +1,6 @@
 """The `train`, `engine` and `parallel` keys."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -67,7 +68,7 @@ class Engine(Section):
     python: PathOrId | None = layout(
         None, "The interpreter that has the other trainer. Default: `cluster.python`."
     )
-    entry: PathOrId | None = result(
+    entry: Annotated[PathOrId, AfterValidator(os.path.expanduser)] | None = result(
         None, "The module or `.py` script to run, if not the usual one. Megatron-LM needs it."
     )
     args: Annotated[dict[str, Any], AfterValidator(_without_secrets)] = result(
