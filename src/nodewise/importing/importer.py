@@ -51,12 +51,14 @@ def import_script(
 ) -> Imported:
     text = _read(path)
     try:
-        is_yaml = path.suffix in (".yaml", ".yml")
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
         framework, command, draft = (
             _from_yaml(text, path) if is_yaml else _from_script(text, path, arguments, given)
         )
     except UserError as error:
         raise UserError(f"{path}: {str(error).removeprefix(f'{path}:').lstrip()}") from None
+    except RecursionError:
+        raise UserError(f"{path}: an argument's value nests too deeply.") from None
     _judge_model(draft)
     _choose_engine(draft, framework, command, engine)
     if name := draft.values.get("name"):

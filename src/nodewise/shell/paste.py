@@ -26,6 +26,7 @@ ADVICE = re.compile(
 )
 BODY_FOLLOWS = re.compile(r"[ \t]*(if|while|until|for) .*\n\s*(then|do)\s")
 MAX_PROSE = 2000
+MAX_LINES = 10_000
 SHELL_SIGN = re.compile(r"[$=|<>;/]|&&|\s--?\w|\s\[\[?\s|\(\(|\\$")
 SURELY_PROSE = re.compile(
     r"[A-Z][a-z]*(['\u2019][a-z]+)?[,:!.?]*(\s|$)|[^\s=/'\"$]*[^\x00-\x7f]|[-*]\s|\*\*|\d+[.)]\s"
@@ -39,6 +40,10 @@ def clean(script: str, reading: Reading) -> Text:
         raise refusal(1, f"the script is longer than {MAX_LENGTH:,} characters", script)
     script = re.sub("\r+\n?", "\n", re.sub("\ufeff|\u200b", "", script.replace("\r\n", "\n")))
     rows = script.split("\n")
+    if any(rows[MAX_LINES:]):
+        raise refusal(
+            MAX_LINES + 1, f"the script is longer than {MAX_LINES:,} lines", rows[MAX_LINES]
+        )
     for line, row in enumerate(rows, 1):
         if "\0" in row or HOLE.search(row):
             raise refusal(line, "this is not the text of a script", ascii(row))

@@ -41,12 +41,16 @@ class Reading:
     def spend(self, steps: float = 1, characters: int = 0) -> None:
         self._steps += steps + characters / CHARACTERS_PER_STEP
         if self._steps > MAX_STEPS:
-            raise refusal(self.line, "following the script takes too many steps", self.source)
+            raise refusal(
+                self.line, f"following the script takes over {MAX_STEPS:,} steps", self.source
+            )
 
     @contextlib.contextmanager
     def deeper(self) -> Iterator[None]:
         if self._depth >= MAX_DEPTH:
-            raise refusal(self.line, "this nests or recurses too deeply", self.source)
+            raise refusal(
+                self.line, f"this nests or recurses more than {MAX_DEPTH} levels deep", self.source
+            )
         self._depth += 1
         try:
             yield
