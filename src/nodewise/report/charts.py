@@ -14,11 +14,15 @@ _MOST_POINTS = 1000
 _GUIDE = {"mode": "lines", "line": {"dash": "dot", "color": "#888"}}
 
 
+def _text(text: str) -> str:
+    """plotly.js reads tags in a text. It knows only some entities, and `&quot;` is none of them."""
+    return html.escape(text, quote=False)
+
+
 def _chart(title: str, traces: list[dict[str, Any]], x: Chart, y: Chart, **layout: Any) -> Chart:
-    """plotly.js reads tags in a text, and users' text must stay text."""
     axes = {"xaxis": x | {"automargin": True}, "yaxis": y | {"automargin": True}}
     for trace in traces:
-        trace["name"] = html.escape(trace["name"], quote=False)
+        trace["name"] = _text(trace["name"])
     return {
         "title": title,
         "data": traces,
@@ -27,7 +31,7 @@ def _chart(title: str, traces: list[dict[str, Any]], x: Chart, y: Chart, **layou
 
 
 def _axis(title: str, **more: Any) -> Chart:
-    return {"title": {"text": title}, **more}
+    return {"title": {"text": _text(title)}, **more}
 
 
 def curves(title: str, key: str, runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[Chart]:
@@ -53,7 +57,7 @@ def stacked(
             "name": part,
             "type": "bar",
             "orientation": "h",
-            "y": [*bars],
+            "y": [*map(_text, bars)],
             "x": [b.get(part, 0) for b in bars.values()],
         }
         for part in parts
@@ -70,7 +74,7 @@ def scatter(title: str, x: str, y: str, groups: Mapping[str, Sequence[Mark]]) ->
     if is_wide:
         kind = {"type": "log", "exponentformat": "e"}
     traces = [
-        _marks(name, marks if is_number else [(html.escape(str(a)), b, c) for a, b, c in marks])
+        _marks(name, marks if is_number else [(_text(str(a)), b, c) for a, b, c in marks])
         for name, marks in groups.items()
         if marks
     ]
@@ -98,5 +102,5 @@ def against_ideal(
 
 def _marks(name: str, marks: Sequence[Mark]) -> dict[str, Any]:
     x, y, texts = ([mark[place] for mark in marks] for place in range(3))
-    texts = [html.escape(text, quote=False) for text in texts]
+    texts = [_text(text) for text in texts]
     return {"name": name, "x": x, "y": y, "text": texts, "mode": "markers", "marker": {"size": 10}}

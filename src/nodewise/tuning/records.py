@@ -1,7 +1,5 @@
 """The files in which a sweep or a scaling study is recorded."""
 
-import csv
-import io
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +12,7 @@ from nodewise.planning.layouts import predict
 from nodewise.planning.scenario import Scenario
 from nodewise.storage.files import read_json, write_json, write_text
 from nodewise.storage.run_folder import RunFolder, StudyFolder
+from nodewise.storage.tables import write_table
 
 Point = dict[str, Any]
 OUT_OF_MEMORY, DIVERGED, INTERRUPTED = "out of memory", "diverged", "interrupted"
@@ -154,16 +153,13 @@ def write_results(folder: StudyFolder, study: Study, trials: list[Trial]) -> Non
     """`trials.csv`, and for a sweep `best.yaml` once a trial is complete."""
     keys = list(trials[0].point) if trials else []
     several, front = study.objectives if study.objectives[1:] else [], study.front(trials)
-    table = csv.writer(text := io.StringIO(), lineterminator="\n")
     more = [*several, "pareto"] if several else []
-    table.writerow(["number", "state", "value", *keys, *more, "memory_gb", "reason"])
+    rows: list[list[Any]] = [["number", "state", "value", *keys, *more, "memory_gb", "reason"]]
     for trial in trials:
         cells = [trial.point[key] for key in keys]
         cells += [*map(trial.values.get, several), trial in front] if several else []
-        table.writerow(
-            [trial.number, trial.state, trial.value, *cells, trial.memory_gb, trial.reason]
-        )
-    write_text(folder.trials_csv, text.getvalue())
+        rows.append([trial.number, trial.state, trial.value, *cells, trial.memory_gb, trial.reason])
+    write_table(folder.trials_csv, rows)
     if front and not study.curves:
         best, study.best = front[0], front[0].number
         values = ", ".join(f"{name} = {value:.6g}" for name, value in best.values.items())
