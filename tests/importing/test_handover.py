@@ -9,7 +9,8 @@ import pytest
 
 from nodewise.config import loader
 from nodewise.errors import UserError
-from nodewise.frameworks.engines import command_of
+from nodewise.frameworks.engine import Start
+from nodewise.frameworks.engines import ENGINES, command_of, steps_of_epochs
 from nodewise.pipeline.inputs import resolve_inputs
 from tests.importing import scripts
 from tests.support import tiny
@@ -247,5 +248,59 @@ def test_an_unknown_value_that_passes_through_is_left_to_fill_in(imported):
 def test_what_a_trainer_cannot_be_told_is_refused(keys, message, command):
     values = {"model.path": "model", "data.train": "rows.jsonl", "train.engine": "swift"}
     config = loader.from_values(values | {"cluster.devices_per_node": 2} | keys)
+    with pytest.raises(UserError, match=message):
+        command_of(resolve_inputs(config))
+
+
+def test_megatrons_weighted_blend_is_carried_for_either_engine(command, imported, tmp_path):
+    for name in ("code.bin", "code.idx"):
+        (tmp_path / name).touch()
+    flags = _MEGATRON.replace("--data-path text", "--data-path 0.7 text 3e-1 code")
+    script = f"torchrun --nproc_per_node 4 /opt/pretrain_gpt.py {flags}"
+    blend = _flags(command(script, model__path="model")[1:])["data-path"]
+    assert blend == f"0.7 {tmp_path}/text 0.3 {tmp_path}/code"
+    assert imported(" ".join(script.split()), engine="mcore").values["data.train"] == [
+        {"path": "text.bin", "weight": 0.7},
+        {"path": "code.bin", "weight": 0.3},
+    ]
+
+
+def test_llamafactory_gets_the_very_entry_that_was_named(imported, command, tmp_path):
+    entry = {"file_name": "rows.jsonl", "ranking": True, "num_samples": 16}
+    index = {"other": {"file_name": "rows.jsonl"}, "d": entry}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(index))
+    found = imported(
+        "CUDA_VISIBLE_DEVICES=0 llamafactory-cli train --model_name_or_path model --stage dpo"
+        " --dataset d --dataset_dir . --num_train_epochs 1"
+    )
+    run = resolve_inputs(loader.from_values(found.values))
+    start = Start(run, steps_of_epochs(run))
+    ENGINES["llamafactory"].arguments(start)
+    assert start.steps == 2
+    (written,) = map(json.loads, start.files.values())
+    assert written == {"train0": entry | {"file_name": str(tmp_path / "rows.jsonl")}}
+
+
+@pytest.mark.parametrize("engine", ["swift", "llamafactory", "verl"])
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        ([{"path": "rows.jsonl", "weight": n} for n in (1, 2)], "cannot be given a `weight`"),
+        ({"path": "rows.jsonl", "columns": {"messages": "chat"}}, "cannot be given `columns`"),
+        ("a.tsv", "cannot read .*a.tsv"),
+        ("a.csv", "needs commas|cannot read"),
+        ("wide.json", "reads only UTF-8"),
+        ("parts.json", "cannot read the `type` and `value` parts"),
+        ("text.bin", "cannot read .*text.bin"),
+    ],
+)
+def test_data_that_a_trainer_would_misread_is_refused(engine, train, message, command, tmp_path):
+    (tmp_path / "a.tsv").write_text("question\tanswer\nq\ta\n")
+    (tmp_path / "a.csv").write_text("question;answer\nq;a\n")
+    (tmp_path / "wide.json").write_text(json.dumps(tiny.chats(1)), "utf-16")
+    turn = {"role": "user", "content": [{"type": "text", "value": "q"}]}
+    tiny.write_rows(tmp_path / "parts.json", [{"messages": [turn]}])
+    values = {"model.path": "model", "data.train": train, "train.engine": engine, "train.steps": 1}
+    config = loader.from_values(values | {"train.method": "grpo" if engine == "verl" else "sft"})
     with pytest.raises(UserError, match=message):
         command_of(resolve_inputs(config))

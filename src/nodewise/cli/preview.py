@@ -60,8 +60,6 @@ def show_preview(configs: Sequence[Path], sets: Sequence[str], rows: int) -> Non
 
 def _rows(data: DataSpec, source: SourceSpec) -> Iterator[Row]:
     """A hub file is fetched only if its rows are reached."""
-    if source.refusal:
-        raise UserError(source.refusal)
     for file in source.files:
         hub.fetch(file)
         yield from source_rows(data, source, [file.path])

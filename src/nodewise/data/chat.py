@@ -74,6 +74,8 @@ class ChatTemplate:
         asked = (m["content"].strip() for m in chat.messages if m["role"] in ("system", "user"))
         if not all(words in text for words in asked):
             flaws.add("lost_text")
+        if not all(m["content"].strip() for m in chat.messages if m["role"] == "user"):
+            flaws.add("empty_questions")
         return chat, Rendered(text, [], flaws)
 
     def _apply(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
@@ -148,13 +150,13 @@ def check_length(where: str, text: str) -> None:
 def _flaws_of(message: Message, written: str) -> Iterator[str]:
     thought, closed, answer = message["content"].rpartition("</think>")
     inline = thought.strip().removeprefix("<think>") if closed else ""
-    reasoning = str(message.get("reasoning_content") or inline).strip()
+    thoughts = [message.get("reasoning_content", "").strip(), inline.strip()]
     calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    if reasoning not in written:
+    if not all(words in written for words in thoughts):
         yield "lost_reasoning"
     if not all(words in written for words in (answer.strip(), *calls)):
         yield "lost_text"
-    if not (answer.strip() or calls or reasoning):
+    if not (answer.strip() or calls or any(thoughts)):
         yield "empty_answers"
 
 

@@ -14,7 +14,8 @@ Tags = Mapping[str, str]
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = (CHATS[0], "prompt", "question", "problem", "query", "instruction", *CHATS[1:])
 REFERENCES = ("ground_truth", "answer", "solution", "completion", "response", "output")
-KNOWN = (*PROMPTS, *REFERENCES, "input", "history", "system", "tools", "text")
+OPTIONAL = ("input", "history", "system", "tools")
+KNOWN = (*PROMPTS, *REFERENCES, *OPTIONAL, "text")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -43,5 +44,8 @@ def _cell(row: Fields, theirs: str, ours: str) -> Any:
     outer, dot, inner = name.partition(".")
     if dot and isinstance(fields := cells.parsed(row.get(outer)), dict):
         return _cell(cells.by_name(fields), inner, ours)
+    # JSON rows leave out what they do not have. A misspelt name leaves its column unused.
+    if ours in OPTIONAL:
+        return None
     names = ", ".join(f"{name:.40}" for name in list(row)[:20])
     raise ValueError(f"there is no column `{theirs}` to read as `{ours}`. There are: {names}")

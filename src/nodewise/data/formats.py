@@ -81,10 +81,15 @@ def _no_format(row: Fields, method: str) -> str:
     names = ", ".join(f"{name:.40}" for name in list(row)[:_COLUMNS_LISTED]) or "(none)"
     if len(row) == 1 and isinstance(rows := next(iter(row.values())), list) and rows:
         names += " (if that holds the rows, save the list alone)"
+    for near in (f for f in FORMATS if method == "sft" and f.needs[0] in row):
+        if lacking := [name for name in near.needs if name not in row]:
+            names += f" (`{lacking[0]}` is missing)"
+            break
     example = "text: COLUMN" if method == "pretrain" else "question: COLUMN, answer: COLUMN"
     return (
         f"no known format has the columns {names}. Use messages; instruction + output; question +"
-        f" answer; or text. Or name yours, as in {{path: FILE, columns: {{{example}}}}}"
+        " answer; or text, which a CSV file names in its first line. Or give your own names, as"
+        f" in {{path: FILE, columns: {{{example}}}}}"
     )
 
 

@@ -81,6 +81,8 @@ class _JsonStream:
             line = self._line + self._text.count("\n", self._at, error.pos)
             seen = f" on line {line}" if line != self._line else ""
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            near = self._text[error.pos : error.pos + 20].partition("\n")[0]
+            seen += f", at {near!r}" if near else ""
             raise UserError(f"{where}: not valid JSON: {cause}{seen}.") from None
         except ValueError as error:
             raise UserError(f"{where}: {error}.") from None

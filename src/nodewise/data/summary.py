@@ -27,6 +27,7 @@ class DataSummary:
     lost_reasoning: int = 0
     lost_text: int = 0
     rewritten_tools: int = 0
+    empty_questions: int = 0
     empty_answers: int = 0
     unended_documents: int = 0
     # In a blend, the rows that each source has kept. In pretraining, its tokens.
@@ -67,6 +68,7 @@ class DataSummary:
             "have text that the chat template leaves out": self.lost_text,
             "use tools in a way that the chat template cannot write, and were rewritten; see"
             " nodewise preview": self.rewritten_tools,
+            "have an empty question": self.empty_questions,
             "have an empty answer, which teaches the model to say nothing": self.empty_answers,
             "do not end with this tokenizer's EOS; check that the .bin file was made with it, and"
             " with --append-eod": self.unended_documents,

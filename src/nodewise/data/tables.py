@@ -15,7 +15,7 @@ _BLOCK_CHARACTERS = 2**20
 _SEPARATORS = "\t,;|"
 # For a file of one column, whose lines are whole cells.
 _NO_SEPARATOR = "\udcff"
-_EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_EXCELS_HINT = re.compile(r'"?sep=([\t,;| ])"?\s*', re.IGNORECASE)
 _QUOTING = (
     'A cell with a separator, a line break or a quote needs "quotes" around it, and its own doubled'
 )

@@ -103,8 +103,10 @@ def _message(role: str, content: Any, rest: dict[str, Any], what: str) -> Messag
     elif isinstance(content, list):
         for kind, value in (_part(part, what) for part in content):
             found[kind].append(value)
-    elif content is not None or not found["call"]:
+    elif content is not None:
         found["text"].append(content)
+    elif not found["call"]:
+        raise ValueError(f"{what} has no `content`")
 
     message = rest | {"role": "assistant" if is_assistants else role}
     message["content"] = "".join(cells.text(part, f"{what}'s content") for part in found["text"])
@@ -123,7 +125,7 @@ def _message(role: str, content: Any, rest: dict[str, Any], what: str) -> Messag
 def _part(part: Any, what: str) -> tuple[str, Any]:
     if not isinstance(part, dict):
         return "text", part
-    name = str(part.get("type", "text"))
+    name = str(part.get("type", "text")).strip().lower()
     if name not in _PARTS:
         raise ValueError(
             f"{what} has a part of type `{name:.40}`, but nodewise trains on text, reasoning and"

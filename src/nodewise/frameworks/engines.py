@@ -90,8 +90,8 @@ def _check_epochs(run: RunSpec) -> None:
 def _handover(start: Start) -> Handover:
     config = start.config
     engine = ENGINES[config.train.engine]
-    arguments = engine.arguments(start)
     check_sources(engine, start.run)
+    arguments = engine.arguments(start)
     if (entry := config.engine.entry or engine.entry(start)) is None:
         raise UserError(
             f"the {engine.name} engine needs its training script, such as"

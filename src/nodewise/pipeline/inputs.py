@@ -53,10 +53,7 @@ def _resolve(config: Config, valid: list[SourceSpec] | None) -> RunSpec:
         pinned["model.tokenizer"] = str(tokenizer.folder)
     sources: dict[str, list[SourceSpec]] = {}
     for key in ("data.train", "data.valid"):
-        found = [
-            resolve_source(key, source, config.train.method, config.cache)
-            for source in config.value(key) or ()
-        ]
+        found = [resolve_source(key, source, config) for source in config.value(key) or ()]
         sources[key] = [spec for _, spec in found]
         pinned[key] = [source.model_dump(exclude_none=True) for source, _ in found] or None
     train, valid = sources["data.train"], valid or sources["data.valid"]
@@ -139,8 +136,6 @@ def check_inputs(run: RunSpec) -> None:
     if run.rewards and max(config.grpo.stop_ids, default=0) >= model.vocab_size:
         raise UserError(f"grpo.stop_ids must be below the model's vocab_size, {model.vocab_size}.")
     for data in (run.train_data, run.valid_data):
-        if refusal := next((source.refusal for source in data.sources if source.refusal), None):
-            raise UserError(refusal)
         for _, rows in _first_rows(data) if run.rewards else ():
             check_references(run.rewards, rows)
         if data.entry.exists():
@@ -213,6 +208,6 @@ def source_warnings(run: RunSpec) -> Iterator[str]:
             yield f"{count} file(s) of {source.name} are not read: {names}"
     held = {path for source in valid for path in source.paths}
     # A file that is named on both sides is meant so, but a folder or a glob may hide one.
-    for source in (source for source in run.train_data.sources if len(source.files) > 1):
-        if both := held.intersection(source.paths):
+    for source, given in zip(run.train_data.sources, run.config.data.train, strict=False):
+        if both := held.intersection(source.paths) - {Path(given.path)}:
             yield f"{min(both)} is validation data, and is trained on too, as part of {source.name}"

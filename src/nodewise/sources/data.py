@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nodewise.config.schema import Config
 from nodewise.config.sections.data import Source
 from nodewise.data.readers import kind_of
 from nodewise.errors import UserError, did_you_mean
@@ -12,28 +13,29 @@ from nodewise.specs.files import InputFile
 from nodewise.storage.cache import file_digest
 
 
-def resolve_source(key: str, source: Source, method: str, cache: Path) -> tuple[Source, SourceSpec]:
+def resolve_source(key: str, source: Source, config: Config) -> tuple[Source, SourceSpec]:
     """The source with its path or commit pinned, and its files. `key` is its config key."""
     splits = ("train",) if key == "data.train" else VALID_SPLITS
     try:
-        if named := dataset_info.find(source):
-            return _named(source, named, method, cache)
-        return _resolve(source, splits, cache)
+        if source.path not in demo.SOURCES and (named := dataset_info.find(source)):
+            return _named(source, named, config)
+        return _resolve(source, splits, config.cache)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
 
 
-def _named(
-    source: Source, named: dataset_info.Named, method: str, cache: Path
-) -> tuple[Source, SourceSpec]:
+def _named(source: Source, named: dataset_info.Named, config: Config) -> tuple[Source, SourceSpec]:
     if source.columns or source.subset:
         raise UserError(f"the columns and subset of {named.name} belong in {named.index}.")
+    reading = named.reading(config.train.method)
+    if reading["refusal"] and config.train.engine == "mcore":
+        raise UserError(reading["refusal"])
     place = named.place().model_copy(
         update=source.model_dump(include={"split", "revision"}, exclude_none=True)
     )
-    found, spec = _resolve(place, None, cache, in_folder="folder" in named.entry)
+    found, spec = _resolve(place, None, config.cache, in_folder="folder" in named.entry)
     pinned = {"path": str(named.index), "name": named.name, "revision": found.revision}
-    return source.model_copy(update=pinned), spec.model_copy(update=named.reading(method))
+    return source.model_copy(update=pinned), spec.model_copy(update=reading)
 
 
 def _resolve(
@@ -44,9 +46,9 @@ def _resolve(
     path = Path(source.path).expanduser()
     if source.path in demo.SOURCES:
         found = local_data.Found(source.path, [demo.write(source.path, cache)])
-    elif local := local_data.find(path, (source.split,) if source.split else splits):
+    elif local := local_data.find(path, splits, source.split):
         found = local
-    elif hub.is_hub_id(source.path) and kind_of(path) is None:
+    elif hub.is_hub_id(source.path) and not (kind_of(path) or dataset_info.names_beside(path)):
         repository = hub.pin("dataset", source.path, source.revision, cache)
         if in_folder:
             repository = repository.model_copy(update={"subsets": ()})

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from nodewise.config.sections.data import Source
-from nodewise.data.columns import MEDIA
+from nodewise.data.columns import MEDIA, OPTIONAL
 from nodewise.errors import UserError, did_you_mean
 
 INDEX = "dataset_info.json"
@@ -93,8 +93,8 @@ def _columns(entry: _Entry, given: dict[str, str], method: str) -> dict[str, str
     names = (_ALPACA if entry.formatting == "alpaca" else _SHAREGPT) | _ANY
     if given.keys() & _ALPACA.keys() == {"prompt"} and method != "grpo":
         return {"text": given["prompt"]}
-    optional = {"input": None, "history": None, "system": None, "tools": None}
-    return optional | {ours: given[its] for its, ours in names.items() if its in given}
+    mapped = {ours: given[its] for its, ours in names.items() if its in given}
+    return dict.fromkeys(OPTIONAL) | mapped
 
 
 def read_index(index: Path) -> dict[str, Any]:

@@ -35,12 +35,12 @@ class Found(NamedTuple):
         return list(pairs.values())
 
 
-def find(given: Path, splits: Sequence[str] | None) -> Found | None:
-    """Of a folder that holds several splits, the first of `splits` that it has."""
+def find(given: Path, splits: Sequence[str] | None, split: str | None) -> Found | None:
+    """Of a folder that holds several, the `split`, or else the first of `splits` that it has."""
     path = given.absolute()
     data = path.with_suffix(".bin") if path.suffix == ".idx" else Path(f"{path}.bin")
     if path.is_dir():
-        return _folder(path, splits)
+        return _folder(path, splits, split)
     if path.is_file() and path.suffix != ".idx":
         return Found(str(path), [path])
     if data.is_file():
@@ -84,15 +84,19 @@ def _below(folder: Path) -> list[Path]:
     return found
 
 
-def _folder(folder: Path, wanted: Sequence[str] | None) -> Found:
+def _folder(folder: Path, wanted: Sequence[str] | None, split: str | None) -> Found:
     files, others = _sorted_out(_below(folder))
     if not files:
         raise UserError(f"the folder {folder} holds no data file. Use {READABLE}.")
     names = [str(file.relative_to(folder)) for file in files]
     splits, chosen = splits_by_name(names), names
+    is_one_split = len(splits) == 1 and (names in splits.values() or {*splits} <= {*(wanted or ())})
+    if split:
+        if not (chosen := splits_by_name(names, [split]).get(split, [])):
+            raise UserError(f"no file in {folder} is named after the split {split}.")
     # Or a folder of train.jsonl and test.jsonl would be trained on whole.
-    if wanted and splits and not (len(splits) == 1 and {*splits} <= {*wanted}):
-        chosen = next((splits[split] for split in wanted if split in splits), [])
+    elif wanted and splits and not is_one_split:
+        chosen = next((splits[name] for name in wanted if name in splits), [])
         if not chosen or sorted(n for own in splits.values() for n in own) != sorted(names):
             raise UserError(
                 f"the names of the files in {folder} speak of the splits {', '.join(splits)}, so it"

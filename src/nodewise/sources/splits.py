@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,6 +12,7 @@ from nodewise.errors import UserError
 from nodewise.sources import hub
 
 _PREFERRED = (".parquet", ".jsonl", ".ndjson", ".json", ".txt", ".csv", ".tsv")
+_WORD = r"(?<![^-._/ 0-9]){}(?![^-._/ 0-9])"
 VALID_SPLITS = ("validation", "valid", "val", "dev", "test")
 
 
@@ -26,10 +28,12 @@ def split_files(repository: hub.Repository, source: Source, usual: tuple[str, ..
     )
 
 
-def splits_by_name(names: list[str]) -> dict[str, list[str]]:
+def splits_by_name(
+    names: list[str], splits: Sequence[str] = ("train", *VALID_SPLITS)
+) -> dict[str, list[str]]:
     found = {
-        split: [name for name in names if split in re.split(r"[-._/ 0-9]", name.lower())]
-        for split in ("train", *VALID_SPLITS)
+        split: [n for n in names if re.search(_WORD.format(re.escape(split)), n, re.IGNORECASE)]
+        for split in splits
     }
     return {split: files for split, files in found.items() if files}
 
