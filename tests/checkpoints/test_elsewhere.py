@@ -118,6 +118,15 @@ def test_the_wrong_model_is_refused_before_the_queue(case, saved, values, tmp_pa
         resolve_model(config)
 
 
+def test_spare_rows_and_a_layer_spec_are_warned_of(copy_of, values, tiny_model):
+    folder, more = copy_of(WHOLE), {"make_vocab_size_divisible_by": 8, "spec": ["own", "layers"]}
+    _edit(folder / "mp_rank_00" / folders.RANK_FILE, lambda s: vars(s["args"]).update(more))
+    keys = {"model.path": folder, "model.config": tiny_model("qwen3")}
+    rows, spec = resolve_model(runs.config_of(values | keys)).warnings
+    assert f"{384 - 263} embedding rows" in rows
+    assert "['own', 'layers']" in spec
+
+
 def test_a_checkpoint_with_no_arguments_is_warned_of(saved, values, tiny_model):
     keys = {"model.path": saved[0] / "qwen3", "model.config": tiny_model("qwen3")}
     assert "taken unchecked" in resolve_model(runs.config_of(values | keys)).warnings[0]
@@ -234,6 +243,12 @@ def test_verls_folders_are_found_from_any_level(within, saved, tiny_model, tmp_p
     (actor / "transformer_config.json").write_text('{"layernorm_epsilon": 1e-5}')
     with pytest.raises(UserError, match="layernorm_epsilon"):
         _export(actor, assets, tmp_path)
+
+
+def test_a_model_with_a_checkpoint_inside_it_is_still_that_model(saved, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen2"), tmp_path / "model")
+    shutil.copytree(saved[0] / "qwen2" / "release", folder / "dist_ckpt")
+    assert not folders.is_megatron(folder)
 
 
 def test_ms_swifts_tracker_beside_safetensors_does_not_hide_them(tiny_model, tmp_path):

@@ -80,6 +80,7 @@ def test_bin_weights_are_read_to_the_byte(options, dtype, source):
     theirs["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4, dtype=dtype)
     tiny.as_bin(source, theirs, **options)
     _assert_holds(source, expected)
+    assert _read(source).suits_transformers() == ("pickle_protocol" not in options)
 
 
 def test_sharded_safetensors_are_read_and_a_lost_or_stale_shard_is_named(source, tmp_path):

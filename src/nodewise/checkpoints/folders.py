@@ -34,7 +34,9 @@ def copy_files(names: Sequence[str], source: Path, target: Path) -> None:
 
 def is_megatron(folder: Path) -> bool:
     if not (folder / TRACKER).exists():
-        return _weights_within(folder) is not None
+        weights = _weights_within(folder)
+        # A Hugging Face model stays one, whatever has been saved in a folder inside it.
+        return weights == folder or (weights is not None and not entry_file(os.listdir(folder)))
     # Beside its safetensors, ms-swift leaves a tracker and an iteration with only its arguments.
     is_stub = [path.name for path in _tracked(folder).glob("*")] == ["common.pt"]
     return not (is_stub and entry_file(os.listdir(folder)))

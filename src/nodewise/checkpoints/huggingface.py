@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+import pickle
 import struct
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -26,8 +28,6 @@ class HuggingFaceWeights:
     def __init__(self, folder: Path, model: Architecture, trust_pickle: bool = False) -> None:
         self.folder = folder
         self._tensors = huggingface_tensors(folder, model, pickles_for(trust_pickle))
-        # transformers could read these only by running their code again.
-        self.has_run_code = any(tensor.loaded is not None for tensor in self._tensors.values())
         has_spare_head = model.tie_word_embeddings and HF_HEAD in self._tensors
         if has_spare_head and not torch.equal(self.read(HF_HEAD), self.read(HF_EMBEDDING)):
             raise UserError(
@@ -40,6 +40,17 @@ class HuggingFaceWeights:
 
     def read(self, name: str) -> torch.Tensor:
         return read_stored(self._tensors[name])
+
+    def suits_transformers(self) -> bool:
+        """It opens a `.bin` with torch's `weights_only`, which refuses some that we can read."""
+        try:
+            for path in {tensor.path for tensor in self._tensors.values()}:
+                if path.suffix != ".safetensors":
+                    with warnings.catch_warnings(action="ignore"):
+                        torch.load(path, "meta", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError):
+            return False
+        return True
 
 
 class RandomWeights:

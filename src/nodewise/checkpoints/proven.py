@@ -32,7 +32,7 @@ def import_model(
     difference = None
     if fits(model, device):
         with tempfile.TemporaryDirectory(dir=target) as scratch:
-            if isinstance(source, HuggingFaceWeights) and not source.has_run_code:
+            if isinstance(source, HuggingFaceWeights) and source.suits_transformers():
                 reference = source.folder
             else:
                 # These weights are in no folder that transformers could load, so make one.

@@ -50,8 +50,10 @@ def _export(source: Path, assets: Path, target: Path, trust_pickle: bool, is_nam
     from nodewise.checkpoints.convert import MegatronWeights
 
     weights = MegatronWeights(source, model, trust_pickle)
-    for doubt in doubts(weights.contents, source) if is_named else ():
+    for doubt in doubts(weights.contents, model, source, is_named):
         print(f"warning: {doubt}", file=sys.stderr)
+    if not any((assets / name).exists() for name in folders.TOKENIZER_FILES):
+        print(f"warning: {assets} has no tokenizer, so {target} gets none", file=sys.stderr)
     with staged_folder(target.absolute()) as folder:
         proven.export_any(weights, model, assets, folder, proven.CPU)
     _report("a Hugging Face model", target / proven.PROOF)

@@ -134,7 +134,7 @@ def resolve_model(config: Config) -> ModelSpec:
     if shape and is_ours and not (entry.exists() or config.model.trust_pickle):
         if form == "mcore":
             contents = read_contents(origin, shape, Pickles())
-            warnings = doubts(contents, origin) if config.model.config else []
+            warnings = list(doubts(contents, shape, origin, bool(config.model.config)))
         elif form == "huggingface" and source.repository is None:
             huggingface_tensors(origin, shape, Pickles())
     return ModelSpec(

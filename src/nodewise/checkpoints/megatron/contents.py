@@ -2,12 +2,17 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from nodewise.checkpoints.megatron.distributed import read_distributed
 from nodewise.checkpoints.megatron.per_rank import read_per_rank
-from nodewise.checkpoints.megatron.settings import check_settings, most_padding, names_rotary_base
+from nodewise.checkpoints.megatron.settings import (
+    check_settings,
+    names_rotary_base,
+    vocabulary_multiple,
+)
 from nodewise.checkpoints.megatron.tiles import Contents
 from nodewise.checkpoints.pickles import Pickles
 from nodewise.checkpoints.stored import check_dtype
@@ -15,12 +20,17 @@ from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture
 from nodewise.models.tensors import EMBEDDING, HEAD, check_tensors, fused_tensors
 
+# More spare rows than this are tokens, unless the run is known to have padded further.
+_PADDING = 1024
+
 
 def read_contents(folder: Path, model: Architecture, pickles: Pickles) -> Contents:
     """No tensor's bytes are read. A tied head that was saved counts as a copy of the embedding."""
     read = read_distributed if (folder / ".metadata").exists() else read_per_rank
     contents = read(folder, pickles)
     tensors, settings = contents.tensors, contents.settings or _verls_settings(folder)
+    if not tensors:
+        raise UserError(f"{folder} holds no model, at most its optimizer. Look beside it for one.")
     check_settings(settings, model, folder)
     if model.tie_word_embeddings and EMBEDDING in tensors:
         tensors[EMBEDDING] += tensors.pop(HEAD, [])
@@ -29,7 +39,7 @@ def read_contents(folder: Path, model: Architecture, pickles: Pickles) -> Conten
     for name in sorted(found.keys() & {EMBEDDING, HEAD}):
         # Training pads the vocabulary so that it divides among tensor parallel ranks.
         rows = found[name][0] if found[name] else 0
-        if not 0 <= rows - model.vocab_size <= most_padding(settings):
+        if not 0 <= rows - model.vocab_size < max(_PADDING, vocabulary_multiple(settings) or 0):
             raise UserError(
                 f"{folder}: {name} has {rows} rows, but config.json has a vocab_size of"
                 f" {model.vocab_size}. If the model is the right one, set it to {rows} in a copy."
@@ -46,12 +56,20 @@ def read_contents(folder: Path, model: Architecture, pickles: Pickles) -> Conten
     return Contents(tensors, settings)
 
 
-def doubts(contents: Contents, folder: Path) -> list[str]:
-    """For a user who has named the model: what nothing could be checked against."""
-    if names_rotary_base(contents.settings):
-        return []
-    what = "RoPE settings" if "num_layers" in contents.settings else "heads, norms or RoPE settings"
-    return [f"{folder} does not record its {what}, so config.json's are taken unchecked"]
+def doubts(contents: Contents, model: Architecture, folder: Path, is_named: bool) -> Iterator[str]:
+    """What could not be checked. A config.json that came with the checkpoint is taken on trust."""
+    settings = contents.settings
+    if is_named and not names_rotary_base(settings):
+        what = "RoPE settings" if "num_layers" in settings else "heads, norms or RoPE settings"
+        yield f"{folder} does not record its {what}, so config.json's are taken unchecked"
+    spare = contents.tensors[EMBEDDING][0].shape[0] - model.vocab_size
+    if spare >= (vocabulary_multiple(settings) or _PADDING):
+        yield (
+            f"{folder} has {spare} embedding rows beyond vocab_size, more than padding explains."
+            " They are dropped, so if tokens were added, name a model that has them"
+        )
+    if settings.get("spec") not in (None, ["local"]):
+        yield f"{folder} was built by the layer spec {settings['spec']}, whose maths is unchecked"
 
 
 def _verls_settings(folder: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "softmax_type": ("vanilla",),
     "task_type": ("causal_lm",),
     **dict.fromkeys(("swiglu", "gated_linear_unit"), (True,)),
-    **dict.fromkeys(("rotary_percent", "partial_rotary_factor"), (1,)),
+    **dict.fromkeys(("rotary_percent", "partial_rotary_factor", "rotary_scale_factor"), (1,)),
     **dict.fromkeys(("mup_embedding_mult", "mup_output_mult"), (1,)),
     **dict.fromkeys(
         (
@@ -46,8 +46,6 @@ _SAME = {
     "layernorm_epsilon": "rms_norm_eps",
     "share_embeddings_and_output_weights": "tie_word_embeddings",
 }
-# A model with an ordinary tokenizer has been padded to a multiple of no more than this.
-_PADDING = 1024
 
 
 def check_settings(saved: dict[str, Any], model: Architecture, where: object) -> None:
@@ -68,10 +66,10 @@ def names_rotary_base(saved: dict[str, Any]) -> bool:
     return "rotary_base" in _respelled(saved)
 
 
-def most_padding(saved: dict[str, Any]) -> int:
-    """Further rows of the embedding would be tokens, which must not be cut off."""
-    multiple = saved.get("make_vocab_size_divisible_by") or 1
-    return max(_PADDING, multiple * (saved.get("tensor_model_parallel_size") or 1)) - 1
+def vocabulary_multiple(saved: dict[str, Any]) -> int | None:
+    """What the run padded its vocabulary to a multiple of."""
+    multiple = saved.get("make_vocab_size_divisible_by")
+    return multiple * (saved.get("tensor_model_parallel_size") or 1) if multiple else None
 
 
 def _respelled(saved: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +81,8 @@ def _respelled(saved: dict[str, Any]) -> dict[str, Any]:
         given["num_query_groups"] = given["num_attention_heads"]
     if "norm_epsilon" in given:
         given.pop("layernorm_epsilon", None)
-    if "rope_theta" in given:
+    if "rope_theta" in given and given.get("rotary_base", 10000) == 10000:
+        # A fork's name for it.
         given["rotary_base"] = given["rope_theta"]
     if isinstance(given.get("rope_scaling"), bool):
         given["use_rope_scaling"] = given.pop("rope_scaling")
