@@ -7,6 +7,7 @@ include: "workflow/rules/fetch.smk"
 include: "workflow/rules/preprocess.smk"
 include: "workflow/rules/convert.smk"
 include: "workflow/rules/train.smk"
+include: "workflow/rules/tasks.smk"
 include: "workflow/rules/sweep.smk"
 include: "workflow/rules/scale.smk"
 include: "workflow/rules/doctor.smk"
@@ -15,7 +16,7 @@ include: "workflow/rules/doctor.smk"
 rule all:
     default_target: True
     input:
-        controller.marker("train"),
+        controller.everything(),
 
 
 onstart:

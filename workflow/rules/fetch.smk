@@ -1,5 +1,5 @@
 rule fetch:
-    """Download hub files on the submitting host, which is the one with a network."""
+    """Download hub files and task data on the submitting host, which is the one with a network."""
     output:
         controller.marker("fetch"),
     log:

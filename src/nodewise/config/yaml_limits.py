@@ -8,7 +8,7 @@ from yaml.composer import Composer
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
-_TAGS = [f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "null", "seq", "map")]
+_KINDS = ("str", "int", "float", "null", "seq", "map")
 
 
 class Refused(yaml.MarkedYAMLError):
@@ -27,6 +27,8 @@ class _Extent(NamedTuple):
 class BoundedComposer(Composer):
     """An alias counts as all that it stands for, which is what later steps have to walk."""
 
+    tags = tuple(f"tag:yaml.org,2002:{kind}" for kind in _KINDS)
+
     def compose_document(self) -> yaml.Node | None:
         self._values = self._characters = self._depth = self._deepest = 0
         self._anchored: dict[str, _Extent] = {}
@@ -40,7 +42,7 @@ class BoundedComposer(Composer):
             elif event.anchor in self.anchors:
                 raise Refused(f"*{event.anchor} is inside the value it names", event.start_mark)
             return super().compose_node(parent, index)
-        if event.tag not in (None, *_TAGS):
+        if event.tag not in (None, *self.tags):
             raise Refused(
                 f"the tag {event.tag:.60} is not supported. Put text that starts with ! in quotes",
                 event.start_mark,

@@ -54,7 +54,11 @@ def training_cpus(cluster: Cluster, on: Partition | None) -> int:
 
 
 def training_resources(
-    cluster: Cluster, weights: int, on: Partition | None, loads_whole: bool = False
+    cluster: Cluster,
+    weights: int,
+    on: Partition | None,
+    loads_whole: bool = False,
+    saves: bool = True,
 ) -> Resources:
     """With `loads_whole`, each rank holds all the weights in host memory at first."""
     ranks = max(cluster.ranks_per_node)
@@ -72,8 +76,9 @@ def training_resources(
             _within(key, device_count(gres, name), count, on, f" {name.upper()}s a node")
     # A checkpoint's 14 bytes a weight pass through host memory; CPU ranks train there as well.
     copies = 14 / cluster.nodes + (16 * ranks if cluster.accelerator == "cpu" else 2)
-    copies += 4 * ranks * loads_whole
-    proof = _proof_mb(weights)
+    # A job that only runs the model holds it once, and a copy while it loads.
+    copies = copies + 4 * ranks * loads_whole if saves else 8
+    proof = _proof_mb(weights) * saves
     wanted_mb = ranks * _PROCESS_MB + max(proof, math.ceil(weights * copies / 2**20))
     extra, constraint = _extra_arguments(cluster.sbatch_args)
     return _common(cluster, cluster.partition, cluster.qos) | {

@@ -39,7 +39,8 @@ def claim(run: RunSpec) -> Claim:
     outdated: list[Path] = []
     if changes := _changes(before, state, done):
         # `train` goes last: while it is in place, a job that follows a kill here starts over.
-        everything = [folder.export, folder.eval, folder.config, folder.provenance, folder.train]
+        everything = [folder.tasks, folder.export, folder.eval, folder.config]
+        everything += [folder.provenance, folder.train]
         everything[:0] = [folder.report] if before else []
         if kept := set_aside(folder, everything):
             notes.append(f"Starting afresh: {changes}. The earlier run is kept in {kept}.")
@@ -50,6 +51,8 @@ def claim(run: RunSpec) -> Claim:
             outdated += [folder.export, folder.eval_metrics, *folder.eval.glob("trained.*")]
         if before.evaluation != state.evaluation:
             outdated = [path for path in outdated if path == folder.export] + [folder.eval]
+        if folder.export in outdated:
+            outdated.insert(0, folder.tasks)
         damaged = [step for step in folders.saved_steps(folder.checkpoints) if step > done]
         outdated += [folders.iteration_folder(folder.checkpoints, step) for step in damaged]
         notes += [f"The checkpoint of step {step} is damaged." for step in damaged]

@@ -66,10 +66,15 @@ def load_config(
 
 
 def take_up(
-    config: Config, goals: Collection[str], on_slurm: bool, dry_run: bool, may_wait: bool = True
+    config: Config,
+    goals: Collection[str],
+    on_slurm: bool,
+    dry_run: bool,
+    may_wait: bool = True,
+    with_tasks: bool = True,
 ) -> Plan:
     """The plan for what is left, once any work that an earlier command left running has ended."""
-    plan = make_plan(config, goals, on_slurm, dry_run)
+    plan = make_plan(config, goals, on_slurm, dry_run, with_tasks)
     if dry_run:
         return plan
     cluster = plan.run.config.cluster
@@ -81,7 +86,7 @@ def take_up(
     if cluster.launcher == "env":
         return plan
     if attach(plan, _targets(plan, goals), may_wait):
-        return make_plan(config, goals, on_slurm)
+        return make_plan(config, goals, on_slurm, with_tasks=with_tasks)
     for stage in {"sweep", "scale"} & {*goals}:
         if plan.is_done(stage) and has_points_to_retry(plan.folder.study_of(stage)):
             plan.marker(stage).unlink()
@@ -89,7 +94,7 @@ def take_up(
 
 
 def _targets(plan: Plan, goals: Collection[str]) -> list[str]:
-    return sorted(str(plan.marker(goal)) for goal in goals)
+    return sorted(str(plan.marker(goal)) for goal in plan.ends_of(goals))
 
 
 class Controller:
@@ -114,7 +119,13 @@ class Controller:
         with exit_on_error():
             if plan is None:
                 settings = load_config(asked.config_files, asked.overrides, asked.goals)
-                plan = take_up(settings, asked.goals, asked.on_slurm, not asked.executes)
+                plan = take_up(
+                    settings,
+                    asked.goals,
+                    asked.on_slurm,
+                    not asked.executes,
+                    with_tasks=asked.with_tasks,
+                )
             controller = cls(plan, asked.goals, workflow)
             for stage in STAGES:
                 if not plan.is_done(stage):
@@ -125,7 +136,7 @@ class Controller:
 
     def report_if_done(self) -> bool:
         """Snakemake calls no handler when it has nothing to do."""
-        if not all(self.plan.is_done(goal) for goal in self._goals):
+        if not all(self.plan.is_done(goal) for goal in self.plan.ends_of(self._goals)):
             return False
         if not self.plan.folder.report.exists() and (warning := write_report(self.plan.folder)):
             print(warning, file=sys.stderr)
@@ -138,6 +149,9 @@ class Controller:
     def marker(self, stage: str) -> str:
         return str(self.plan.marker(stage))
 
+    def everything(self) -> list[str]:
+        return [*map(self.marker, self.plan.ends_of(["train"]))]
+
     def after(self, *stages: str) -> list[str]:
         """What is in the cache already needs no job, and so no wait in the queue."""
         return [self.marker(stage) for stage in stages if not self.plan.is_done(stage)]
@@ -146,7 +160,9 @@ class Controller:
         return self.after(*_PREPARING)
 
     def before_training(self) -> list[str]:
-        chooses = self.plan.run.config.parallel.auto and not self.plan.is_done("train")
+        if self.plan.is_done("train"):
+            return []
+        chooses = self.plan.run.config.parallel.auto
         return self.after(*_PREPARING, *["sweep"] * (chooses and bool(self.plan.sweep)))
 
     def before_sweep(self) -> list[str]:

@@ -14,6 +14,7 @@ from nodewise.pipeline.status import Status
 from nodewise.sources.model import resolve_model
 from nodewise.specs.run import RunSpec
 from nodewise.specs.tasks import ConvertTask, EvaluateTask, PreprocessTask
+from nodewise.storage.run_folder import RunFolder
 
 # More weights than this are spread over a node's devices.
 _ONE_DEVICE = 8e9
@@ -34,14 +35,19 @@ def _why_not(run: RunSpec) -> str | None:
     return None if run.config.data.valid else "there is no data.valid"
 
 
-def evaluate_export(job: Job) -> str | None:
-    """Returns why it could not. The trained model is whole without it, so that fails no job."""
-    plan, folder = job.plan, job.plan.folder
+def export_fault(folder: RunFolder) -> str | None:
+    """Why the export is no whole Hugging Face model."""
     if any(folder.export.glob("adapter_*")):
         return "the export holds adapters"
     if not any(folder.export.glob("*.safetensors")):
         return "the export is the trainer's checkpoint, of which its own tools can make a model"
-    if reason := _why_not(plan.run):
+    return None
+
+
+def evaluate_export(job: Job) -> str | None:
+    """Returns why it could not. The trained model is whole without it, so that fails no job."""
+    plan, folder = job.plan, job.plan.folder
+    if reason := export_fault(folder) or _why_not(plan.run):
         return reason
     job.board.post(Status(doing="evaluating"))
     job.saves, converted = False, folder.work / "converted"

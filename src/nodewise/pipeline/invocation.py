@@ -26,6 +26,8 @@ class Invocation:
     config_files: list[Path]
     overrides: list[str]
     goals: set[str]
+    # Training goes on to the tasks, unless it is the only target.
+    with_tasks: bool
     on_slurm: bool
     executes: bool
 
@@ -53,7 +55,8 @@ def _parse(command_line: list[str]) -> Any:
 def read_invocation(workflow: Any) -> Invocation:
     """Snakemake reads the Snakefile before it takes note of its executor and its targets."""
     arguments = snakemake_arguments(sys.argv[1:])
-    named = {"train" if target == "all" else str(target) for target in arguments.targets}
+    targets = set(map(str, arguments.targets)) or {"all"}
+    named = {"train" if target in ("all", "tasks") else target for target in targets}
     looks_only = (
         "dryrun",
         "lint",
@@ -67,6 +70,7 @@ def read_invocation(workflow: Any) -> Invocation:
         config_files=[Path(file) for file in workflow.config_settings.configfiles],
         overrides=[f"{k}={json.dumps(v)}" for k, v in workflow.config_settings.config.items()],
         goals=(named & set(STAGES)) or {"train"},
+        with_tasks=bool(targets & {"all", "tasks"}),
         on_slurm=arguments.executor == "slurm",
         executes=not any(getattr(arguments, option) for option in looks_only),
     )

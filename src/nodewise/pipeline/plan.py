@@ -15,16 +15,18 @@ from nodewise.config.loader import with_values
 from nodewise.config.schema import Config
 from nodewise.config.sections.cluster import Cluster
 from nodewise.errors import UserError
+from nodewise.evaluation.scores import read_scores
 from nodewise.frameworks.engines import check_layout
 from nodewise.launch import resources, slurm
 from nodewise.launch.places import Places
 from nodewise.launch.resources import Resources
 from nodewise.launch.site import check_launcher, resolve_cluster
-from nodewise.pipeline import identity
+from nodewise.pipeline import identity, task_plan
 from nodewise.pipeline.code import Code, describe_code
 from nodewise.pipeline.inputs import check_inputs, resolve_inputs
 from nodewise.specs.data import DataSpec
 from nodewise.specs.files import InputFile, Spec
+from nodewise.specs.harness import HarnessSpec, TaskSet
 from nodewise.specs.model import ModelSpec
 from nodewise.specs.run import RunSpec
 from nodewise.storage.cache import fingerprint
@@ -33,7 +35,7 @@ from nodewise.tuning import records
 from nodewise.tuning.scaling import ScaleSpec, at_largest, plan_scale
 from nodewise.tuning.space import SweepSpec, check_space_keys, plan_sweep
 
-STAGES = ("fetch", "preprocess", "convert", "train", "sweep", "scale", "doctor")
+STAGES = ("fetch", "preprocess", "convert", "train", "tasks", "sweep", "scale", "doctor")
 _DOCTOR_MINUTES = 15
 
 
@@ -43,7 +45,9 @@ class Plan(Spec):
     run: RunSpec
     sweep: SweepSpec | None
     scale: ScaleSpec | None
+    harness: HarnessSpec | None
     # What the cache lacked when the plan was made.
+    task_data: TaskSet | None
     downloads: list[InputFile]
     data: list[DataSpec]
     models: list[ModelSpec]
@@ -77,8 +81,14 @@ class Plan(Spec):
         )
 
     def is_on_nodes(self, stage: str) -> bool:
-        """Whether the stage trains, and so must mind its time limit."""
-        return stage in ("train", "trials", "scale") or (stage == "sweep" and not self.trial_jobs)
+        """Whether the stage holds devices for long, and so must mind its time limit."""
+        return stage in ("train", "tasks", "trials", "scale") or (
+            stage == "sweep" and not self.trial_jobs
+        )
+
+    def ends_of(self, goals: Collection[str]) -> list[str]:
+        """The stages that must be done. Training's tasks are among them."""
+        return [*goals, *["tasks"] * bool(self.harness and "train" in goals)]
 
     def marker(self, stage: str) -> Path:
         """The one output that a rule declares.
@@ -89,10 +99,12 @@ class Plan(Spec):
             return self.submission / stage
         budget = [self.run.config.sweep.trials, self.run.config.sweep.device_hours]
         work: dict[str, Any] = {
-            "fetch": [file.digest for file in self.downloads],
+            "fetch": [file.digest for file in self.downloads]
+            + ([self.task_data.key] if self.task_data else []),
             "preprocess": [data.key for data in self.data],
             "convert": [model.key for model in self.models],
             "train": identity.results_key(self.run),
+            "tasks": self.harness and self.harness.identity,
             "sweep": self.sweep and [self.sweep.identity, *budget],
             "scale": self.scale and [self.scale.identity, self.scale.curves],
             "doctor": self.submission.name,
@@ -112,6 +124,13 @@ class Plan(Spec):
 
     def is_done(self, stage: str) -> bool:
         folder = self.folder
+        if stage == "tasks":
+            # Training that is still to do may replace the export.
+            if not (self.harness and self.marker(stage).exists() and self.is_done("train")):
+                return False
+            return (
+                scores := read_scores(folder)
+            ) is not None and scores.identity == self.harness.identity
         results = {
             "train": (folder.export, folder.eval_metrics),
             "sweep": (folder.sweep.best,),
@@ -120,15 +139,24 @@ class Plan(Spec):
         }
         if stage in results:
             return all(path.exists() for path in (self.marker(stage), *results[stage]))
-        return not {"fetch": self.downloads, "preprocess": self.data, "convert": self.models}[stage]
+        return not {
+            "fetch": self.downloads or self.task_data,
+            "preprocess": self.data,
+            "convert": self.models,
+        }[stage]
 
 
 def make_plan(
-    config: Config, goals: Collection[str], on_slurm: bool, dry_run: bool = False
+    config: Config,
+    goals: Collection[str],
+    on_slurm: bool,
+    dry_run: bool = False,
+    with_tasks: bool = True,
 ) -> Plan:
     """`goals` are stages. `on_slurm` says whether Snakemake will submit the jobs."""
     _check_folders(config)
     check_space_keys(config)
+    given, config = config, task_plan.without_tasks(config)
     if "scale" in goals:
         if {*goals} != {"scale"}:
             raise UserError("scale has node counts of its own, so it must be the only target.")
@@ -139,6 +167,9 @@ def make_plan(
     cluster = resolve_cluster(config.cluster, on_slurm, partition, dry_run)
     recorded = with_values(pinned.config, {"train.precision": _precision(pinned, cluster)})
     run = pinned.model_copy(update={"config": recorded.model_copy(update={"cluster": cluster})})
+
+    has_tasks = with_tasks and "train" in goals and given.eval.tasks
+    harness = task_plan.plan_tasks(given, run) if has_tasks else None
 
     chooses = "train" in goals and config.parallel.auto
     sweep = plan_sweep(run, resolve_inputs) if "sweep" in goals or chooses else None
@@ -160,10 +191,12 @@ def make_plan(
     training = resources.training_resources(cluster, largest.weights, partition, bool(theirs))
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     plan = Plan(
-        recorded=recorded,
+        recorded=task_plan.with_tasks_of(given, recorded),
         run=run,
         sweep=sweep,
         scale=plan_scale(run) if "scale" in goals else None,
+        harness=harness,
+        task_data=harness.tasks if harness and not harness.tasks.entry.exists() else None,
         downloads=list(files.values()),
         data=list(data.values()),
         models=list(models.values()),
@@ -171,6 +204,12 @@ def make_plan(
             "preprocess": resources.cpu_resources(cluster, None, cpus),
             "convert": resources.cpu_resources(cluster, largest.shape, cpus),
             **dict.fromkeys(("train", "sweep", "trials", "scale"), training),
+            "tasks": resources.training_resources(
+                task_plan.one_node(cluster, harness.devices if harness else 1),
+                largest.weights,
+                partition,
+                saves=False,
+            ),
             "doctor": training | {"runtime": min(int(training["runtime"]), _DOCTOR_MINUTES)},
         },
         on_slurm=on_slurm,
@@ -181,6 +220,8 @@ def make_plan(
     will_launch = any(
         goal in ("train", "sweep", "scale", "doctor") and not plan.is_done(goal) for goal in goals
     )
+    if harness and not plan.is_done("tasks"):
+        task_plan.check_installed(cluster)
     if will_launch and not dry_run:
         check_launcher(config.cluster, cluster, on_slurm)
     return plan

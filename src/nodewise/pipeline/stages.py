@@ -15,6 +15,7 @@ from nodewise.pipeline.inputs import check_inputs
 from nodewise.pipeline.job import CutShort, Job
 from nodewise.pipeline.plan import Plan
 from nodewise.pipeline.status import Status
+from nodewise.pipeline.tasks import fetch_task_data, tasks
 from nodewise.pipeline.training import train
 from nodewise.report.page import write_report
 from nodewise.sources import hub
@@ -32,6 +33,8 @@ def fetch(job: Job) -> None:
         job.board.post(Status(doing=f"fetching {file.path.name}"))
         job.tick()
         hub.fetch(file)
+    if job.plan.task_data:
+        fetch_task_data(job, job.plan.task_data)
 
 
 def preprocess(job: Job) -> None:
@@ -75,14 +78,16 @@ def doctor(job: Job) -> None:
 
 
 def _work(job: Job) -> None:
-    stages = (fetch, preprocess, convert, train, trials, sweep, scale, doctor)
+    stages = (fetch, preprocess, convert, train, tasks, trials, sweep, scale, doctor)
     try:
         job.tick()
         {work.__name__: work for work in stages}[job.stage](job)
     except CutShort as reason:
         job.requeue(reason)
         raise
-    if job.stage in ("train", "sweep", "scale") and (warning := write_report(job.plan.folder)):
+    if job.stage in ("train", "tasks", "sweep", "scale") and (
+        warning := write_report(job.plan.folder)
+    ):
         job.note(warning)
 
 

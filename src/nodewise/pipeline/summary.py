@@ -6,20 +6,23 @@ from pathlib import Path
 from nodewise.config import loader
 from nodewise.config.schema import KEYS, effect_of
 from nodewise.config.secrets import Secrets
+from nodewise.evaluation.scores import read_scores
 from nodewise.frameworks.engines import check_layout, command_of
 from nodewise.pipeline.identity import read_state
 from nodewise.pipeline.inputs import input_warnings, run_warnings
 from nodewise.pipeline.plan import Plan
+from nodewise.pipeline.task_plan import with_tasks_of
 from nodewise.report.run import evaluation_rows
 from nodewise.report.scaling import scaling_of
 from nodewise.report.sweep import sweep_verdict
+from nodewise.report.tasks import conditions, headlines, score_rows
 from nodewise.report.text import table
 from nodewise.storage.files import read_json
 
 
 def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
     """For a dry run: the resolved config, the layout, and what each job would ask of Slurm."""
-    config = plan.run.config
+    config = with_tasks_of(plan.recorded, plan.run.config)
     lines = [Secrets(config.cluster.env, config.cluster.setup).hide(loader.to_yaml(config))]
     chooses = goal == "train" and config.parallel.auto
     if goal == "train":
@@ -27,8 +30,10 @@ def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
         lines.append(f"Layout: {layout}")
         if not (plan.run.is_mcore or chooses):
             lines.append(f"Command: {command_of(plan.run)}")
-    stages = ("preprocess", "convert", *["sweep"] * chooses, goal)
-    for stage in stages if on_slurm and not plan.is_done(goal) else ():
+    stages = ["preprocess", "convert", *["sweep"] * chooses, goal] * (not plan.is_done(goal))
+    if plan.harness and not plan.is_done("tasks"):
+        stages = [*(stages or ["convert"]), "tasks"]
+    for stage in stages if on_slurm else ():
         if not plan.is_done(stage):
             asked = (f"{name}={value}" for name, value in plan.resources[stage].items() if value)
             jobs = f"{plan.trial_jobs} x " if stage == "sweep" and plan.trial_jobs else ""
@@ -49,6 +54,9 @@ def run_summary(plan: Plan) -> str:
     else:
         heading = f"\nOn {metrics['trained']['samples']} validation samples:"
         evaluated = [heading, *table(evaluation_rows(metrics))]
+    if plan.harness and (scores := read_scores(plan.folder)):
+        main = headlines(scores)
+        evaluated += ["", *conditions(scores), *(table(score_rows(main)) if main else ())]
     return "\n".join(
         [
             *evaluated,

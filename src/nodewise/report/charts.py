@@ -66,6 +66,12 @@ def stacked(
     return _chart(title, traces, _axis(unit), rows, barmode="stack", showlegend=True)
 
 
+def side_by_side(title: str, bars: Mapping[str, Mapping[str, float]], unit: str) -> Chart:
+    chart = stacked(title, bars, unit)
+    chart["layout"]["barmode"] = "group"
+    return chart
+
+
 def scatter(title: str, x: str, y: str, groups: Mapping[str, Sequence[Mark]]) -> Chart:
     across = [mark[0] for marks in groups.values() for mark in marks]
     is_number = all(isinstance(value, int | float) for value in across)

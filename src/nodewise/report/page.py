@@ -1,4 +1,4 @@
-"""`report.html`: whichever of a run, a sweep and a scaling study a folder holds, newest first."""
+"""`report.html`: whichever of a run, its tasks and its studies a folder holds, newest first."""
 
 import contextlib
 import importlib.resources
@@ -11,6 +11,7 @@ from nodewise.report.run import run_section
 from nodewise.report.scaling import scaling_section
 from nodewise.report.section import Section
 from nodewise.report.sweep import sweep_section
+from nodewise.report.tasks import tasks_section
 from nodewise.storage.files import write_text
 from nodewise.storage.run_folder import RunFolder
 
@@ -20,6 +21,7 @@ def write_report(folder: RunFolder) -> str | None:
     makers: dict[Path, Callable[[], Section]] = {
         folder.scale.trials_csv: lambda: scaling_section(folder.scale),
         folder.sweep.trials_csv: lambda: sweep_section(folder.sweep),
+        folder.scores: lambda: tasks_section(folder),
     }
     sections, warning = [], None
 

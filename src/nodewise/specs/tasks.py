@@ -5,8 +5,10 @@ from typing import Literal
 
 from nodewise.specs.data import DataSpec
 from nodewise.specs.files import Spec
+from nodewise.specs.harness import HarnessSpec, TaskSet
 from nodewise.specs.model import ModelSpec
 from nodewise.specs.run import RunSpec
+from nodewise.storage.run_folder import RunFolder
 
 
 class PreprocessTask(Spec):
@@ -65,6 +67,43 @@ class EvaluateTask(Spec):
         return self.run.folder
 
 
+class TaskDataTask(Spec):
+    kind: Literal["task_data"] = "task_data"
+    cache: Path
+    tasks: TaskSet
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [file.path for file in self.tasks.data]
+
+    @property
+    def output(self) -> Path:
+        return self.cache
+
+
+class HarnessTask(Spec):
+    kind: Literal["harness"] = "harness"
+    run: RunSpec
+    harness: HarnessSpec
+    model: Literal["base", "trained"]
+    output: Path
+
+    @property
+    def inputs(self) -> list[Path]:
+        model = self.run.model
+        base = [model.entry] if self.run.is_mcore else [file.path for file in model.files]
+        both = [self.harness.tasks.entry, RunFolder(self.run.folder).export]
+        return both + base if self.model == "base" else both
+
+    @property
+    def result(self) -> Path:
+        return self.output / f"{self.model}.json"
+
+    @property
+    def samples(self) -> Path:
+        return self.output / f"{self.model}.samples.jsonl"
+
+
 class Handover(Spec):
     """How to run another framework's trainer, and where to look for what it does."""
 
@@ -107,4 +146,12 @@ class TrainTask(Spec):
 
 
 # Each says which `inputs` a node must be able to read, and which `output` folder to write in.
-Task = PreprocessTask | ConvertTask | DoctorTask | EvaluateTask | TrainTask
+Task = (
+    PreprocessTask
+    | ConvertTask
+    | DoctorTask
+    | EvaluateTask
+    | TrainTask
+    | TaskDataTask
+    | HarnessTask
+)

@@ -35,6 +35,8 @@ class RunFolder:
         self.export = root / "export"
         self.eval = root / "eval"
         self.eval_metrics = self.eval / "metrics.json"
+        self.tasks = root / "tasks"
+        self.scores = self.tasks / "scores.json"
         self.sweep, self.scale = self.study_of("sweep"), self.study_of("scale")
         self.report = root / "report.html"
         self.logs = root / "logs"

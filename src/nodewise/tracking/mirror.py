@@ -19,7 +19,7 @@ _ID_TAG = "nodewise.id"
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _MAX_TEXT = 5000
 # MLflow takes 1,000 values in a request, and 100 parameters or tags.
-_STEPS_AT_ONCE, _TEXTS_AT_ONCE = 15, 100
+_VALUES_AT_ONCE, _STEPS_AT_ONCE, _TEXTS_AT_ONCE = 1000, 15, 100
 
 
 class Mirror:
@@ -91,8 +91,9 @@ class Mirror:
     def _send_outcome(self, run: Run, record: Record) -> None:
         run_id = run.info.run_id
         results = _metrics(record.results, record.last_step, time.time())
-        if new := [m for m in results if run.data.metrics.get(m.key) != m.value]:
-            self._client.log_batch(run_id, metrics=new)
+        new = [m for m in results if run.data.metrics.get(m.key) != m.value]
+        for metrics in itertools.batched(new, _VALUES_AT_ONCE):
+            self._client.log_batch(run_id, metrics=metrics)
         for path in record.artifacts:
             if path.exists():
                 self._client.log_artifact(run_id, str(path))

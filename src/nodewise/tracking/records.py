@@ -8,6 +8,7 @@ from typing import Any
 
 from nodewise.config import yaml_text
 from nodewise.config.secrets import HIDDEN, SECRET_NAME, Secrets
+from nodewise.evaluation.scores import MODELS, read_scores
 from nodewise.storage.cache import fingerprint
 from nodewise.storage.files import read_json
 from nodewise.storage.run_folder import RunFolder
@@ -60,6 +61,7 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[Record]:
         facts["model"] = {key: provenance["model"][key] for key in ("path", "revision")}
         facts["data"] = {side: list(d["files"].values()) for side, d in provenance["data"].items()}
         facts["segment"] = provenance["segments"][-1]
+    scores = found.scores if (found := read_scores(folder)) else []
     abandoned = state["status"] == "stopped" or (state["status"] == "running" and not is_current)
     yield Record(
         id=state["id"],
@@ -72,12 +74,14 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[Record]:
             for model in ("base", "trained")
             for metric, value in read_json(folder.evaluation(model), {}).items()
         }
+        | {f"tasks/{m}/{s.task}/{s.metric}": getattr(s, m) for s in scores for m in MODELS}
         | {"perf/goodput": state.get("goodput")},
         last_step=state["steps"],
         tags={f"provenance.{key}": _shown(key, value) for key, value in _flatten(facts)},
         artifacts=(
             folder.provenance,
             folder.eval_metrics,
+            folder.scores,
             folder.eval / "trained.samples.jsonl",
             folder.completions,
             folder.report,
