@@ -121,7 +121,7 @@ def trl(work: Rollouts, **generation: Any) -> Measurement:
     words, watch = _tokenizer(work), Stopwatch()
     prompts = [words.decode(ids) for step in range(steps) for ids in _prompts(work, step)]
     trainer = Timed(
-        random_model(work.model, torch.bfloat16, liger=False),
+        random_model(work.model, torch.bfloat16, liger=False, generates=True),
         lambda completions, **_: [float(sum(map(ord, text)) % 101) for text in completions],
         settings,
         Dataset.from_dict({"prompt": prompts}),
@@ -130,6 +130,8 @@ def trl(work: Rollouts, **generation: Any) -> Measurement:
         ),
         callbacks=[watch],
     )
+    # TRL has no setting for this. Only a static cache is compiled.
+    trainer.generation_config.disable_compile = False
     trainer.remove_callback(PrinterCallback)
     assert math.isfinite(trainer.train().training_loss)
     # The faster of the steps after the first.

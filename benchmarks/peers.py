@@ -16,8 +16,10 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, T
 from benchmarks.workloads import MICRO_BATCHES, WARM_UP_STEPS, Measurement, Workload
 
 
-def random_model(folder: Path, dtype: torch.dtype, liger: bool, attention: str = "sdpa") -> Any:
-    config = AutoConfig.from_pretrained(folder, use_cache=False)
+def random_model(
+    folder: Path, dtype: torch.dtype, liger: bool, attention: str = "sdpa", generates: bool = False
+) -> Any:
+    config = AutoConfig.from_pretrained(folder, use_cache=generates)
     if liger:
         import liger_kernel.transformers as patches
 
@@ -141,7 +143,6 @@ def trl(
         optim="adamw_torch_fused",
         gradient_checkpointing=False,
         use_liger_kernel=liger,
-        liger_kernel_config=dict.fromkeys(("rope", "rms_norm", "swiglu"), not compiled),
         padding_free=padding_free,
         max_length=None,
         pad_to_multiple_of=8,

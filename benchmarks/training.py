@@ -65,18 +65,12 @@ def _line_up(
                 "TRL, sorted by length, Liger": trl(liger=True),
                 "TRL, padding-free, Liger": trl(padding_free=True, liger=True),
                 "TRL, padding-free, blocks compiled": trl(padding_free=True, compiled=True),
-                "TRL, padding-free, blocks compiled, Liger's loss": trl(
-                    padding_free=True, compiled=True, liger=True
-                ),
                 "nodewise, as 2 x 128 rows": ours(micro_batches=2),
                 "TRL, padding-free, Liger, as 2 x 128 rows": trl(
                     padding_free=True, liger=True, micro_batches=2
                 ),
                 "TRL, padding-free, blocks compiled, as 2 x 128 rows": trl(
                     padding_free=True, compiled=True, micro_batches=2
-                ),
-                "TRL, padding-free, blocks compiled, Liger's loss, as 2 x 128 rows": trl(
-                    padding_free=True, compiled=True, liger=True, micro_batches=2
                 ),
             },
         ),

@@ -15,6 +15,7 @@ from tests.support.commands import finish, start
 
 _WITHOUT_TRANSFORMER_ENGINE = {
     "transformer_impl": "local",
+    "use_distributed_optimizer": False,
     "no_rope_fusion": True,
     "no_persist_layer_norm": True,
     "no_masked_softmax_fusion": True,

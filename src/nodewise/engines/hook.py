@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import faulthandler
 import functools
+import importlib.util
 import json
 import os
 import resource
@@ -180,6 +181,16 @@ def _watch_trainers(box: Path) -> None:
     Trainer.train = watched
 
 
+def _require_resumable(arguments: tuple[str, ...]) -> None:
+    """Megatron-LM would train and save, and fail only at its first restart."""
+    has_adam = any(map(importlib.util.find_spec, ("transformer_engine", "apex")))
+    if {"--use-distributed-optimizer", "--save"} <= set(arguments) and not has_adam:
+        sys.exit(
+            "Megatron-LM cannot resume its distributed optimizer without Transformer Engine or"
+            " apex. Install one, or set engine.args.use_distributed_optimizer: false."
+        )
+
+
 def main(log: str, entry: str, *arguments: str) -> None:
     box = Path(os.environ["NODEWISE_MAILBOX"])
     faulthandler.enable()
@@ -190,6 +201,8 @@ def main(log: str, entry: str, *arguments: str) -> None:
     sys.argv = [entry, *arguments]
     if log == "trainer":
         _watch_trainers(box)
+    if log == "megatron-lm":
+        _require_resumable(arguments)
     if entry.endswith(".py"):
         runpy.run_path(entry, run_name="__main__")
     else:

@@ -14,6 +14,9 @@ from nodewise.errors import NodewiseError
 from nodewise.node import mailbox
 
 _POLL_S = 0.5
+# Ray's CPUs are only counted, not bound. verl books 9 for its queue and 3 with each device, and
+# waits for ever where there are fewer.
+_SPARE_CPUS, _CPUS_PER_DEVICE = 12, 3
 # A trainer that finds these takes itself for a rank, and Ray would hand them to every worker.
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _AWAIT_NODES = """
@@ -35,6 +38,9 @@ class Ray:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.environ["NODEWISE_LAUNCH_TOKEN"],
         }
+        if self._head[0] == "127.0.0.1":
+            # Whatever its name, this alone keeps Ray from trading loopback for an outward address.
+            self.variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
     @contextlib.contextmanager
     def head(self) -> Iterator[None]:
@@ -71,13 +77,13 @@ class Ray:
     def _start(self, *options: str) -> Process:
         accelerator, devices = self._config.cluster.accelerator, os.environ["LOCAL_WORLD_SIZE"]
         resources = {"cpu": "--num-gpus=0", "npu": f'--resources={{"NPU": {devices}}}'}
+        cores = self._config.cluster.cpus_per_node or len(os.sched_getaffinity(0))
         command = [
             *(self._python, "-m", "ray.scripts.scripts", "start", "--block", *options),
             *("--disable-usage-stats", f"--node-ip-address={self._own_address()}"),
             resources.get(accelerator, f"--num-gpus={devices}"),
+            f"--num-cpus={max(cores, _SPARE_CPUS + _CPUS_PER_DEVICE * int(devices))}",
         ]
-        if cores := self._config.cluster.cpus_per_node:
-            command.append(f"--num-cpus={cores}")
         return Process(command, {k: v for k, v in self.variables.items() if k != "RAY_ADDRESS"})
 
     def _own_address(self) -> str:
