@@ -2,8 +2,6 @@
 
 import shutil
 
-import datasets
-import huggingface_hub.constants
 import pytest
 
 from nodewise.errors import UserError
@@ -13,23 +11,19 @@ from nodewise.pipeline.plan import make_plan
 from nodewise.pipeline.task_files import freeze_tasks
 from nodewise.ranks import harness as rank
 from nodewise.specs.tasks import HarnessTask
-from nodewise.storage.files import read_json
+from nodewise.storage.files import read_json, write_json
 from tests.support import harness, runs, tiny
 
 
 @pytest.fixture
 def own(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     monkeypatch.setattr(rank, "use_entry", lambda entry: None)
-    # Describing the environment takes seconds each time.
-    monkeypatch.setattr("torch.utils.collect_env.get_pretty_env_info", str)
-    return harness.write_tasks(tmp_path / "tasks")
+    with harness.offline(tmp_path / "datasets"):
+        yield harness.write_tasks(tmp_path / "tasks")
 
 
 def test_scores_are_lm_evals_own_though_the_tasks_files_and_data_are_gone(own, values, tmp_path):
-    files, runs_as = [own / "pick.yaml", own / "say.yaml"], runs.prepare(values)
+    files, prepared = [own / "pick.yaml", own / "say.yaml"], runs.prepare(values)
     settings = {"eval.task_fewshot": 2, "eval.task_limit": 7, "eval.task_chat_template": True}
     config = runs.config_of(values | settings | {"eval.tasks": [*map(str, files)]})
     plan = make_plan(config, {"train"}, on_slurm=False)
@@ -38,7 +32,7 @@ def test_scores_are_lm_evals_own_though_the_tasks_files_and_data_are_gone(own, v
     options = {"num_fewshot": 2, "limit": 7, "apply_chat_template": True}
     expected = [
         harness.directly(m, files, tmp_path / "datasets", **options)
-        for m in (runs_as.model.source, folder.export)
+        for m in (prepared.model.source, folder.export)
     ]
     assert list(fill_entry(tasks, tmp_path / "partial")) == []
     shutil.move(tmp_path / "partial", tasks.entry)
@@ -62,6 +56,25 @@ def test_scores_are_lm_evals_own_though_the_tasks_files_and_data_are_gone(own, v
     shutil.rmtree(tasks.entry / "data")
     with pytest.raises(UserError, match="asks for data that was not fetched"):
         rank.run(HarnessTask(run=plan.run, harness=plan.harness, model="trained", output=tmp_path))
+
+
+def test_after_another_trainer_the_base_is_read_as_it_came_and_must_be_whole(own, values, tmp_path):
+    model = shutil.copytree(values["model.path"], tmp_path / "model")
+    values |= {"train.engine": "swift", "model.path": model, "eval.tasks": str(own / "pick.yaml")}
+    plan = make_plan(runs.config_of(values), {"train"}, on_slurm=False, dry_run=True)
+    list(fill_entry(plan.harness.tasks, plan.harness.tasks.entry))
+    task = HarnessTask(run=plan.run, harness=plan.harness, model="base", output=tmp_path)
+    rank.run(task)
+    expected = harness.directly(model, [own / "pick.yaml"], tmp_path / "datasets")
+    assert read_json(task.result)["results"] == expected["results"]
+
+    shutil.copytree(model, plan.folder.export)
+    write_json(model / "config.json", read_json(model / "config.json") | {"num_hidden_layers": 5})
+    with pytest.raises(UserError, match="has changed since the job was submitted"):
+        rank.run(task)
+    shutil.copy(model / "config.json", plan.folder.export)
+    with pytest.raises(UserError, match=r"lacks model\.layers\.4.* random weights"):
+        rank.run(task.model_copy(update={"model": "trained"}))
 
 
 @pytest.mark.parametrize(

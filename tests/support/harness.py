@@ -1,7 +1,9 @@
 """Local tasks for lm-evaluation-harness, and what it makes of them when it is called directly."""
 
+import contextlib
 import random
 
+import pytest
 from pytest import approx
 
 from nodewise.evaluation.scores import read_scores
@@ -57,25 +59,35 @@ def write_tasks(folder):
     return folder
 
 
+@contextlib.contextmanager
+def offline(cache):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        patch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+        patch.setattr("datasets.config.HF_DATASETS_CACHE", cache)
+        # Describing the environment takes seconds each time.
+        patch.setattr("torch.utils.collect_env.get_pretty_env_info", str)
+        yield
+
+
 def directly(model, tasks, cache, **options):
-    import datasets
     import lm_eval
     from lm_eval.tasks import TaskManager
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, datasets.config.HF_DATASETS_CACHE = False, cache
-    return lm_eval.simple_evaluate(
-        model="hf",
-        model_args={"pretrained": str(model), "dtype": "float32"},
-        tasks=list(map(str, tasks)),
-        task_manager=TaskManager(include_defaults=False),
-        device="cpu",
-        **options,
-    )
+    with offline(cache):
+        return lm_eval.simple_evaluate(
+            model="hf",
+            model_args={"pretrained": str(model), "dtype": "float32"},
+            tasks=list(map(str, tasks)),
+            task_manager=TaskManager(include_defaults=False),
+            device="cpu",
+            **options,
+        )
 
 
 def assert_same(folder, model, expected):
     """The scores, and each sample's prompt and log-probabilities or answer."""
-    scores = read_scores(folder).scores
+    scores = [score for score in read_scores(folder).scores if score.task in expected["results"]]
     assert {score.task for score in scores} == expected["results"].keys()
     for score in scores:
         metric, _, applied = score.metric.partition(",")

@@ -126,6 +126,8 @@ class Controller:
                     not asked.executes,
                     with_tasks=asked.with_tasks,
                 )
+            if "tasks" in asked.targets and plan.harness is None:
+                raise UserError("there are no tasks to run. Name some in eval.tasks.")
             controller = cls(plan, asked.goals, workflow)
             for stage in STAGES:
                 if not plan.is_done(stage):

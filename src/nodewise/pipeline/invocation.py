@@ -26,10 +26,14 @@ class Invocation:
     config_files: list[Path]
     overrides: list[str]
     goals: set[str]
-    # Training goes on to the tasks, unless it is the only target.
-    with_tasks: bool
+    targets: set[str]
     on_slurm: bool
     executes: bool
+
+    @property
+    def with_tasks(self) -> bool:
+        """The target `train` stops before them."""
+        return bool(self.targets & {"all", "tasks"})
 
 
 def snakemake_arguments(command_line: list[str]) -> Any:
@@ -70,7 +74,7 @@ def read_invocation(workflow: Any) -> Invocation:
         config_files=[Path(file) for file in workflow.config_settings.configfiles],
         overrides=[f"{k}={json.dumps(v)}" for k, v in workflow.config_settings.config.items()],
         goals=(named & set(STAGES)) or {"train"},
-        with_tasks=bool(targets & {"all", "tasks"}),
+        targets=targets,
         on_slurm=arguments.executor == "slurm",
         executes=not any(getattr(arguments, option) for option in looks_only),
     )

@@ -4,7 +4,7 @@ import os
 import shutil
 
 from nodewise.config import loader
-from nodewise.errors import NodewiseError, UserError
+from nodewise.errors import NodewiseError
 from nodewise.evaluation.scores import MODELS, Scores, read_scores, scores_of
 from nodewise.launch.failures import LaunchFailed
 from nodewise.launch.remote import Remote
@@ -39,8 +39,7 @@ def fetch_task_data(job: Job, tasks: TaskSet) -> None:
 
 def tasks(job: Job) -> None:
     plan, folder = job.plan, job.plan.folder
-    if plan.harness is None:
-        raise UserError("there are no tasks to run. Name some in eval.tasks.")
+    assert plan.harness is not None
     # The lock that keeps the export as it is.
     with locked(folder.lock("train"), str(folder.train), wait=False):
         earlier = read_scores(folder)
