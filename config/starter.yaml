@@ -13,6 +13,8 @@ train:
   micro_batch_size: 1 # changes only speed and memory; `nodewise sweep` finds the best
   lr: 1.0e-5
   save_every: 500
+# eval:
+#   tasks: [arc_easy] # of lm-evaluation-harness, after the export
 parallel:
   tensor: 1
   pipeline: 1 # the data parallel size is what remains
