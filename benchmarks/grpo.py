@@ -7,6 +7,7 @@ import random
 import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +56,16 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
         contextlib.closing(Scorer([reward], grpo.reward_workers, grpo.reward_timeout)) as scorer,
     ):
         model, sampling = trainer.model, Sampling(stops, grpo.temperature, grpo.top_k, grpo.top_p)
+        decoder = Decoder(model, sampling, grpo.rollout_batch_size, config.train.cuda_graphs)
         steps = Grpo(
             trainer,
-            Decoder(model, sampling, grpo.rollout_batch_size, config.train.cuda_graphs),
+            decoder,
             Collector(model, scorer, _tokenizer(work).decode),
             lambda step, _: [Question(prompt, {}) for prompt in _prompts(work, step)],
             Reference(model, None, offload=False) if grpo.kl_coef else None,
         )
         metrics = [steps.step(step) for step in range(7)][2:]
+        decoding = None if work.mean_length else _seconds_a_token(decoder, work)
         ours.profiled(lambda: steps.step(7))
     assert all(0 < step["train/grad_norm"] < math.inf for step in metrics)
     assert not any(step["reward/zero_variance_share"] for step in metrics)
@@ -71,6 +74,8 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
         return statistics.median(step[key] for step in metrics)
 
     note = _note(median("timing_s/step"), median("timing_s/gen"), work)
+    if decoding:
+        note += f", and {1000 * decoding:.2f} for decoding alone"
     note += f"; update {median('timing_s/update_actor'):.2f} s"
     note += f"; log-probability gap {median('rollout/logprob_gap'):.4f}"
     if work.mean_length:
@@ -78,6 +83,21 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
         note += f" {median('rollout/max_length'):.0f}; tail {median('rollout/tail_share'):.0%}"
     memory = metrics[-1]["perf/max_memory_allocated_gb"]
     return Measurement(median("perf/tokens_per_s"), memory, note)
+
+
+def _seconds_a_token(decoder: Any, work: Rollouts) -> float:
+    """Long answers less short ones, which leaves the prefill and the scoring out."""
+    from nodewise.rollout.interface import Request
+
+    def seconds(tokens: int) -> float:
+        prompts = [prompt for prompt in _prompts(work, 0) for _ in range(GROUP_SIZE)]
+        requests = [Request(prompt, tokens, seed) for seed, prompt in enumerate(prompts)]
+        times = timeit.repeat(lambda: list(decoder.generate(requests)), repeat=5, number=1)
+        return statistics.median(times)
+
+    # One token comes from the prefill, and the decoder makes eight at a time.
+    short = 9
+    return (seconds(work.max_new_tokens) - seconds(short)) / (work.max_new_tokens - short)
 
 
 def _note(step: float, generating: float, work: Rollouts) -> str:
