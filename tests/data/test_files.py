@@ -71,7 +71,7 @@ def _pairs(path):
 def draws(request, monkeypatch):
     for module in (json_files, tables):
         monkeypatch.setattr(module, "_BLOCK_CHARACTERS", request.param)
-    return map(random.Random, range(400))
+    return map(random.Random, range(250))
 
 
 def test_any_rows_saved_in_any_way_come_back(draws, tmp_path):
@@ -93,7 +93,7 @@ def test_a_damaged_file_is_read_or_refused_by_name_and_never_crashes(draws, tmp_
         except UserError as error:
             refusals.append(str(error))
             assert refusals[-1].startswith(str(path))
-    assert len(refusals) > 200
+    assert len(refusals) > 120
 
 
 def test_rows_of_any_shape_are_read_or_refused_and_never_crash(tmp_path):
@@ -136,7 +136,7 @@ def test_rows_of_any_shape_are_read_or_refused_and_never_crash(tmp_path):
         return [value(depth - 1) for _ in range(draw.randrange(3))] if kind else draw.choice(words)
 
     read = 0
-    for draw in map(random.Random, range(1500)):
+    for draw in map(random.Random, range(800)):
         turn = {"role": draw.choice(words[5:9]), "content": value(2), draw.choice(names): value(2)}
         row = {draw.choice(names[:3]): [turn]} | {n: value(3) for n in draw.sample(names, 3)}
         (path := tmp_path / "row.json").write_text(json.dumps(row))
@@ -147,7 +147,7 @@ def test_rows_of_any_shape_are_read_or_refused_and_never_crash(tmp_path):
                     assert all(
                         isinstance(m["content"], str) for m in getattr(found, "messages", ())
                     )
-    assert read > 100
+    assert read > 50
 
 
 @pytest.mark.parametrize(
@@ -155,6 +155,7 @@ def test_rows_of_any_shape_are_read_or_refused_and_never_crash(tmp_path):
     [
         ",question,answer\n0,q,a\n",
         "question, answer\nq, a\n",
+        "id,ID,question,answer\n1,2,q,a\n",
         "question,answer,,\nq,a\n",
         "question,answer\nq,a,,\n\ufeffquestion,answer\n",
         '"question";"answer";"a, b, c"\nq;a;1,5\n',

@@ -39,6 +39,25 @@ def test_columns_that_go_unused_are_reported(tokenise):
     assert summary.warnings() == ["the model does not see the columns context"]
 
 
+def test_empty_cells_are_counted(tokenise):
+    rows = [{"question": q, "answer": a} for q, a in (("q", "a"), (" ", "a"), ("q", ""), ("r", ""))]
+    found = Samples(tokenise(rows)).summary
+    assert (found.kept, found.empty_questions, found.empty_answers) == (4, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": CHAT * 1001}, "rows.jsonl:1: the chat has over 4,000 turns"),
+        ({"question": "q" * 8_000_000, "answer": "a"}, "the sample is over 8 million characters"),
+    ],
+    ids=["turns", "characters"],
+)
+def test_a_chat_past_a_limit_is_refused_before_it_is_tokenised(row, message, tokenise):
+    with pytest.raises(UserError, match=message):
+        tokenise([row])
+
+
 def test_the_first_validation_samples_come_from_every_file(values, tmp_path):
     rows = [[{"question": "q", "answer": name}] * count for name, count in (("a", 5), ("b", 2))]
     files = [str(tiny.write_rows(tmp_path / f"{n}.jsonl", own)) for n, own in enumerate(rows)]

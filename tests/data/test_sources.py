@@ -10,6 +10,7 @@ import pytest
 from nodewise.data.selection import selected
 from nodewise.errors import UserError
 from nodewise.pipeline.inputs import resolve_inputs, source_warnings
+from nodewise.sources import hub
 from nodewise.storage.files import write_text
 from tests.support.needs import shared
 
@@ -98,6 +99,7 @@ _INDEX = {
     "pairs": {"hf_hub_url": "org/pairs", "ranking": True},
     "labels": {"file_name": "a.json", "columns": {"prompt": "input", "kto_tag": "label"}},
     "pictures": {"file_name": "a.json", "columns": {"prompt": "input", "images": "files"}},
+    "hub": {"hf_hub_url": "org/set", "folder": "py", "split": "dev", "columns": {"prompt": "code"}},
     "elsewhere": {"ms_hub_url": "org/name"},
     "odd": {"file_name": "a.json", "num_samples": "all"},
 }
@@ -124,6 +126,17 @@ def test_names_bring_their_columns_and_tags(resolve):
     assert resolve_inputs(run.config).train_data == run.train_data
     (documents,) = selected(resolve("corpus", train__method="pretrain").train_data)
     assert [row.text for row in documents] == ["a"]
+
+
+@pytest.mark.usefixtures("index")
+def test_a_name_may_stand_for_part_of_a_hub_data_set(resolve, monkeypatch):
+    names = ["c/dev.parquet", "py/dev.parquet", "py/train.parquet"]
+    listing = hub.Repository(kind="dataset", repo="org/set", commit="abc", names=names)
+    monkeypatch.setattr(hub, "pin", lambda *_: listing)
+    run = resolve("hub", train__method="pretrain")
+    (source,) = run.train_data.sources
+    assert [file.hub.name for file in source.files] == ["py/dev.parquet"]
+    assert (source.columns, run.config.data.train[0].revision) == ({"text": "code"}, "abc")
 
 
 @pytest.mark.usefixtures("index")

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Container
 from typing import Any
 
 from nodewise.data import limits
@@ -57,8 +58,11 @@ def holds_turns(cell: Any) -> bool:
     return isinstance(cell, list) or bool(isinstance(cell, str) and _WRITTEN_CHAT.match(cell))
 
 
-def by_name(fields: dict[Any, Any]) -> dict[str, Any]:
-    """Whatever the letter case of the names, and the space around them."""
+def by_name(fields: dict[Any, Any], used: Container[str]) -> dict[str, Any]:
+    """Whatever the letter case of the names, and the space around them.
+
+    Two that differ in no other way are refused, if the name is one of those `used`.
+    """
     found = {str(name).strip().lower(): cell for name, cell in fields.items()}
     if len(found) < len(fields):
         # Joined tables have both spellings, each empty where the other is not.
@@ -66,6 +70,6 @@ def by_name(fields: dict[Any, Any]) -> dict[str, Any]:
             plain = str(name).strip().lower()
             if found[plain] in (None, ""):
                 found[plain] = cell
-            elif cell not in (None, "") and cell is not found[plain] and cell != found[plain]:
+            elif plain in used and cell not in (None, "", found[plain]):
                 raise ValueError(f"two fields are named `{plain:.40}`, apart from case. Rename one")
     return found

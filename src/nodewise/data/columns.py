@@ -21,10 +21,10 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 def fields_of(given: dict[Any, Any], columns: Columns) -> tuple[Fields, set[str]]:
     """A row under our names, and those of them that the source has mapped."""
-    row = cells.by_name(given)
+    gone = {(theirs or ours).strip().lower() for ours, theirs in columns.items()}
+    row = cells.by_name(given, (*KNOWN, *gone))
     mapped = {ours: _cell(row, theirs, ours) for ours, theirs in columns.items() if theirs}
     if columns:
-        gone = {(theirs or ours).strip().lower() for ours, theirs in columns.items()}
         row = {name: cell for name, cell in row.items() if name not in gone} | mapped
     # A document may link to a picture, but a chat is about it.
     if "text" not in row or not row.keys().isdisjoint(PROMPTS):
@@ -43,7 +43,7 @@ def _cell(row: Fields, theirs: str, ours: str) -> Any:
         return row[name]
     outer, dot, inner = name.partition(".")
     if dot and isinstance(fields := cells.parsed(row.get(outer)), dict):
-        return _cell(cells.by_name(fields), inner, ours)
+        return _cell(cells.by_name(fields, [inner]), inner, ours)
     # JSON rows leave out what they do not have. A misspelt name leaves its column unused.
     if ours in OPTIONAL:
         return None

@@ -25,6 +25,7 @@ _PARTS = {
     **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
     **dict.fromkeys(("tool_call", "tool_use"), "call"),
 }
+_FIELDS = ("role", "from", "content", "value")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _WEIGHTS = ("weight", "loss", "loss_weight", "loss_scale")
 
@@ -45,7 +46,7 @@ def read_turns(cell: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
     for number, given in enumerate(cells.listed(cell, name), start=1):
         what = f"message {number}"
         # Templates test whether a field is present, not whether it is null.
-        fields = cells.by_name(given) if isinstance(given, dict) else {}
+        fields = cells.by_name(given, _FIELDS) if isinstance(given, dict) else {}
         turn = {field: value for field, value in fields.items() if value is not None}
         if turn.keys() == {"human", "assistant"}:
             messages += exchange(*(cells.text(turn[n], n) for n in ("human", "assistant")))

@@ -82,7 +82,12 @@ def _data_spec(
 ) -> DataSpec:
     files = [file for source in sources for file in (*source.files, *source.indexes)]
     counts = [len(source.files) for source in sources]
-    readings = [[source.columns, source.tags, source.samples] for source in sources]
+    readings: list[list[Any]] = [
+        [source.columns, source.tags, source.samples] for source in sources
+    ]
+    if config.train.engine != "mcore":
+        # LLaMA-Factory reads more of an entry than we do.
+        readings = [[source.entry] for source in sources]
     is_blend = rows in ("all", "kept") and len(sources) > 1
     weights = whole_weights([s.weight for s in config.data.train if s.weight and is_blend])
     max_rows, system = None if rows == "own" else config.data.max_rows, config.data.system_prompt
