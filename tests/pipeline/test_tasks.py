@@ -11,6 +11,7 @@ from nodewise.config import loader
 from nodewise.errors import UserError
 from nodewise.evaluation.scores import read_scores
 from nodewise.pipeline.plan import STAGES, make_plan
+from nodewise.pipeline.summary import plan_summary
 from nodewise.storage.files import read_json
 from nodewise.storage.run_folder import RunFolder
 from tests.support import browser, harness, runs
@@ -111,6 +112,12 @@ def test_the_job_asks_for_one_device_of_one_node(values):
         (2, "gpu:4"),
         (1, "gpu:1"),
     ]
+
+
+def test_a_dry_run_shows_the_tasks_and_their_job(values):
+    shown = plan_summary(_plan(values | {"eval.tasks": "piqa"}), "train", on_slurm=True)
+    assert "tasks:\n  - piqa" in shown
+    assert re.findall(r"Slurm job (\w+)", shown)[-2:] == ["train", "tasks"]
 
 
 @pytest.mark.slow
