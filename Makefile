@@ -6,8 +6,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: setup
 	@$(BIN)/nodewise run
 
+# The cluster's tests mind the clock, so they get the machine to themselves.
 test: setup
-	$(BIN)/pytest -m "not slow and not engines"
+	$(BIN)/pytest -m "not slow and not engines" --ignore tests/cluster -n 2 --dist loadfile
+	$(BIN)/pytest -m "not slow and not engines" tests/cluster
 
 test-slow: setup
 	$(BIN)/pytest -m slow

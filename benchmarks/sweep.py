@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nodewise.config import loader
 from nodewise.pipeline.job import Job
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.tuning.records import Trial, read_study, read_trials
 from nodewise.tuning.trial import TrialRun
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nodewise.pipeline.controller import load_config
+from nodewise.pipeline.take_up import load_config
 
 
 @pytest.fixture

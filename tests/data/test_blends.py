@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from nodewise.data.order import Order, whole_weights
 from nodewise.data.samples import Samples
 from nodewise.errors import UserError
-from nodewise.pipeline.inputs import check_inputs
+from nodewise.pipeline.checks import check_inputs
 from tests.support import reference, runs, tiny
 
 EOS = 257

@@ -14,8 +14,8 @@ import pyarrow.parquet
 import pytest
 
 from nodewise.data import json_files, limits, tables
-from nodewise.data.formats import read_rows
 from nodewise.errors import UserError
+from tests.support.rows import read_rows
 
 _PIECES = [*"ab ,;|\t\"'\\{}[]:#\n", "\n\n", '""', "是", "é", "😀", "\u2028", "\x85", "null", "007"]
 

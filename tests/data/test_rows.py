@@ -5,11 +5,11 @@ import pyarrow.parquet
 import pytest
 
 from nodewise.data import json_files
-from nodewise.data.formats import read_rows
 from nodewise.data.holdout import held_out_of
 from nodewise.errors import UserError
 from tests.support import tiny
 from tests.support.needs import shared
+from tests.support.rows import read_rows
 
 ROWS = [{"question": f"{n}+1 是?\u2028", "answer": f'"{n + 1}"\n'} for n in range(3)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -9,7 +9,8 @@ import pytest
 
 from nodewise.data.selection import selected
 from nodewise.errors import UserError
-from nodewise.pipeline.inputs import resolve_inputs, source_warnings
+from nodewise.pipeline.checks import source_warnings
+from nodewise.pipeline.inputs import resolve_inputs
 from nodewise.sources import hub
 from nodewise.storage.files import write_text
 from tests.support.needs import shared

@@ -13,7 +13,7 @@ from nodewise.checkpoints.assets import write_assets
 from nodewise.data.indexed import IndexedReader
 from nodewise.data.samples import Samples
 from nodewise.errors import UserError
-from nodewise.pipeline.inputs import check_inputs
+from nodewise.pipeline.checks import check_inputs
 from tests.data.reading import CHAT, trained_text, whole_text
 from tests.support import runs, tiny
 from tests.support.needs import shared

@@ -7,7 +7,7 @@ import pytest
 from nodewise.errors import UserError
 from nodewise.evaluation.harness import fill_entry
 from nodewise.evaluation.scores import MODELS, scores_of
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.pipeline.task_files import freeze_tasks
 from nodewise.ranks import harness as rank
 from nodewise.specs.tasks import HarnessTask

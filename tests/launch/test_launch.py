@@ -10,7 +10,7 @@ from nodewise.launch.start import launch
 from nodewise.models.architecture import read_architecture
 from nodewise.models.layout import Layout
 from nodewise.pipeline.code import copy_code
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.specs.tasks import PreprocessTask
 from nodewise.training import runtime
 from tests.support import runs

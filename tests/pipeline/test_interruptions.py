@@ -9,7 +9,7 @@ import pytest
 
 from nodewise.checkpoints import folders
 from nodewise.launch.watchdog import Sighting, explain
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.storage.files import read_json, read_lines
 from nodewise.storage.lock import locked
 from nodewise.storage.run_folder import RunFolder

@@ -10,7 +10,7 @@ from nodewise.launch import slurm
 from nodewise.launch.lifetime import NOTICES
 from nodewise.pipeline.attempts import Attempt, Timesheet
 from nodewise.pipeline.job import Job
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.pipeline.training import train
 from tests.support import runs
 

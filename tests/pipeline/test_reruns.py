@@ -8,7 +8,8 @@ from nodewise.config.loader import load
 from nodewise.errors import UserError
 from nodewise.pipeline import identity
 from nodewise.pipeline.claim import claim
-from nodewise.pipeline.plan import STAGES, make_plan
+from nodewise.pipeline.make_plan import make_plan
+from nodewise.pipeline.plan import STAGES
 from nodewise.ranks import preprocess
 from nodewise.specs.tasks import PreprocessTask
 from nodewise.storage.run_folder import RunFolder

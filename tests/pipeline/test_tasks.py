@@ -10,7 +10,8 @@ from mlflow import MlflowClient
 from nodewise.config import loader
 from nodewise.errors import UserError
 from nodewise.evaluation.scores import read_scores
-from nodewise.pipeline.plan import STAGES, make_plan
+from nodewise.pipeline.make_plan import make_plan
+from nodewise.pipeline.plan import STAGES
 from nodewise.pipeline.summary import plan_summary
 from nodewise.storage.files import read_json
 from nodewise.storage.run_folder import RunFolder

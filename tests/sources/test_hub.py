@@ -16,7 +16,7 @@ from nodewise.checkpoints.huggingface import HuggingFaceWeights
 from nodewise.errors import UserError
 from nodewise.pipeline import stages
 from nodewise.pipeline.job import Job
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.sources import demo
 from nodewise.storage.files import write_text
 from tests.support import runs, tiny

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, get_cosine_schedule_with_warmup
 
-from nodewise.data.samples import step_samples
+from nodewise.data.order import Order
 from tests.support import tiny
 
 
@@ -67,7 +67,7 @@ def train(config, rows=None, dtype=torch.float32, device="cpu"):
     schedule = get_cosine_schedule_with_warmup(adamw, settings.warmup_steps, settings.steps)
     found = Reference([], [], [], {}, model)
     for step in range(1, settings.steps + 1):
-        numbers = step_samples(step, settings.global_batch_size, len(rows), config.seed)
+        numbers = Order([len(rows)], config.seed).samples(step, settings.global_batch_size)
         loss = mean_loss(model, [rows[number] for number in numbers])
         gradients = torch.autograd.grad(loss, list(weights.values()))
         for (name, master), gradient in zip(masters.items(), gradients, strict=True):

@@ -12,7 +12,7 @@ from nodewise.config import loader, yaml_text
 from nodewise.data.preprocess import preprocess
 from nodewise.models.tensors import fused_tensors
 from nodewise.pipeline.claim import claim
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.ranks.train import run_in_group
 from nodewise.storage.cache import build_once
 from nodewise.storage.files import read_lines

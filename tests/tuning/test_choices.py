@@ -12,9 +12,9 @@ from nodewise.errors import Diverged, UserError
 from nodewise.launch.failures import LaunchFailed, from_exception
 from nodewise.pipeline import job as job_module
 from nodewise.pipeline import stages
-from nodewise.pipeline.controller import load_config, take_up
 from nodewise.pipeline.job import Job
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
+from nodewise.pipeline.take_up import load_config, take_up
 from nodewise.planning.calibration import scenario_of
 from nodewise.planning.layouts import predict
 from nodewise.storage.files import append_line, write_json, write_text

@@ -10,7 +10,7 @@ from nodewise.errors import NodewiseError, UserError
 from nodewise.launch.failures import LaunchFailed, from_exception
 from nodewise.pipeline import stages
 from nodewise.pipeline.job import Job
-from nodewise.pipeline.plan import make_plan
+from nodewise.pipeline.make_plan import make_plan
 from nodewise.ranks.train import run_in_group
 from nodewise.storage.files import read_json
 from nodewise.tuning import trial

@@ -166,11 +166,20 @@ def stop(
 def convert(
     source: Annotated[Path, typer.Argument(help="A Hugging Face folder or an mcore checkpoint.")],
     target: Annotated[Path, typer.Argument(help="A folder that does not exist yet.")],
+    model: Annotated[
+        Path | None,
+        typer.Option(
+            help="For a Megatron checkpoint made elsewhere: its model, as a folder or a hub id."
+        ),
+    ] = None,
+    trust_pickle: Annotated[
+        bool, typer.Option("--trust-pickle", help="Let the checkpoint's pickles run code.")
+    ] = False,
 ) -> None:
     """Convert from Hugging Face to mcore or back, and prove the result."""
     from nodewise.cli.convert import convert_folder
 
-    convert_folder(source, target)
+    convert_folder(source, target, model, trust_pickle)
 
 
 @app.command()
@@ -179,6 +188,26 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
     from nodewise.cli.starter import write_starter
 
     write_starter(folder)
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from nodewise.cli.starter import show_schema
+
+    show_schema()
+
+
+@app.command()
+def preview(
+    configs: Configs = None,
+    sets: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many of each source.")] = 3,
+) -> None:
+    """Show rows as the model will see them, with the trained tokens marked."""
+    from nodewise.cli.preview import show_preview
+
+    show_preview(configs or [], sets or [], rows)
 
 
 @app.command()

@@ -13,8 +13,9 @@ from nodewise.data.encoding import Encoder, Example
 from nodewise.data.rows import Row
 from nodewise.data.selection import source_rows
 from nodewise.errors import UserError
+from nodewise.pipeline.checks import source_warnings
 from nodewise.pipeline.code import DEMO_CONFIG
-from nodewise.pipeline.inputs import resolve_inputs, source_warnings
+from nodewise.pipeline.inputs import resolve_inputs
 from nodewise.ranks.noise import quieten
 from nodewise.sources import hub
 from nodewise.specs.data import DataSpec, SourceSpec

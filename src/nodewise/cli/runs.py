@@ -58,11 +58,7 @@ def _state(run: RunFolder) -> str:
     listed = ", ".join(f"Slurm job {job.id} ({job.where})" for job in jobs)
     if jobs and all(job.state == "PENDING" for job in jobs):
         return f"queued    {listed}"
-    if (
-        jobs
-        or presence.controller_of(run)
-        or (not submission.slurm_name and presence.has_leader(run))
-    ):
+    if presence.is_alive(run, submission, jobs):
         doing = [describe(status) for status in statuses if not status.ended]
         return f"running   {'; '.join(filter(None, [*doing, listed])) or 'starting'}"
     state, step = read_state(run), last_whole_step(run.checkpoints)

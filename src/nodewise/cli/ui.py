@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nodewise.errors import UserError
-from nodewise.pipeline.controller import load_config
+from nodewise.pipeline.take_up import load_config
 from nodewise.storage.run_folder import RunFolder
 from nodewise.tracking.follower import catch_up
 from nodewise.tracking.ledger import NO_TELEMETRY, Store

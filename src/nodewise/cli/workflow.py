@@ -9,9 +9,10 @@ from pathlib import Path
 from nodewise.errors import NodewiseError, UserError
 from nodewise.launch import slurm
 from nodewise.pipeline.code import ROOT
-from nodewise.pipeline.controller import Controller, load_config, take_up
+from nodewise.pipeline.controller import Controller
 from nodewise.pipeline.invocation import execute, pointer_to, snakemake_arguments
 from nodewise.pipeline.summary import plan_summary
+from nodewise.pipeline.take_up import load_config, take_up
 from nodewise.pipeline.terminal import write_to_log
 from nodewise.storage.files import write_text
 from nodewise.storage.run_folder import RunFolder

@@ -1,19 +1,16 @@
 """Recognises a record's format by its columns, and turns it into a chat or a text."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from nodewise.data import cells
 from nodewise.data.columns import CHATS, Columns, Fields, Tags, fields_of
 from nodewise.data.prompts import question_turns, read_prompt
-from nodewise.data.readers import PIECE_CHARACTERS, pieces, read_records
+from nodewise.data.readers import PIECE_CHARACTERS, pieces
 from nodewise.data.rows import Chat, Message, Record, Row, Text, Tokens
 from nodewise.data.turns import exchange, read_tools, read_turns, with_system
 from nodewise.errors import UserError
 
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
 # A longer document is tokenised in pieces, which bounds the tokenizer's memory.
 _WHOLE_CHARACTERS = 2**20
 _COLUMNS_LISTED = 12
@@ -23,14 +20,6 @@ class Format(NamedTuple):
     needs: tuple[str, ...]
     turns: Callable[[Fields, Tags], list[Message]]
     optional: tuple[str, ...] = ()
-
-
-def read_rows(
-    paths: Iterable[Path], method: str, columns: Columns = _NOTHING, tags: Tags = _NOTHING
-) -> Iterator[Row]:
-    for path in paths:
-        for record in read_records(path):
-            yield from rows_of(record, method, columns, tags)
 
 
 def rows_of(record: Record, method: str, columns: Columns, tags: Tags) -> list[Row]:

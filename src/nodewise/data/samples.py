@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nodewise.data.indexed import IndexedReader
-from nodewise.data.order import Order
 from nodewise.data.summary import read_summary
 
 IGNORE = -1
@@ -81,8 +80,3 @@ class Samples:
             for number, answer in enumerate(answers)
             if answer
         ]
-
-
-def step_samples(step: int, batch_size: int, count: int, seed: int, refill: int = 0) -> list[int]:
-    """Which samples a step (from 1) takes of data that is no blend."""
-    return Order([count], seed).samples(step, batch_size, refill)

@@ -118,6 +118,8 @@ class Engine:
     model_in: str = ""
     log: Literal["trainer", "verl", "megatron-lm"] = "trainer"
     has_trained: bool = False
+    # Arguments that give it a reward which our evaluation cannot compute.
+    own_rewards: tuple[str, ...] = ("reward_funcs", "reward_model")
     # The data files that it reads, and whether it takes weights, or a dataset_info.json's entries.
     suffixes: tuple[str, ...] = (".json", ".jsonl", ".parquet", ".csv", ".txt", ".arrow")
     blends: bool = False

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nodewise.data.readers import kind_of, read_records
 from nodewise.errors import UserError
-from nodewise.frameworks import llamafactory, megatron_engine, swift, verl
+from nodewise.frameworks import llamafactory, megatron_engine, swift, verl_engine
 from nodewise.frameworks.engine import Start, given_in, split_off
 from nodewise.frameworks.inputs import check_sources
 from nodewise.models.layout import layout_of
@@ -15,7 +15,9 @@ from nodewise.specs.run import RunSpec
 from nodewise.specs.tasks import Handover, TrainTask
 from nodewise.storage.files import write_text
 
-ENGINES = {each.ENGINE.name: each.ENGINE for each in (swift, llamafactory, verl, megatron_engine)}
+ENGINES = {
+    each.ENGINE.name: each.ENGINE for each in (swift, llamafactory, verl_engine, megatron_engine)
+}
 # With these a sample is no longer a row.
 _REGROUPING = ("packing", "neat_packing", "streaming")
 

@@ -22,7 +22,7 @@ def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
     if earlier is None:
         return False
     controller, jobs = presence.controller_of(run), presence.slurm_jobs(earlier)
-    if not (controller or jobs or (not earlier.slurm_name and presence.has_leader(run))):
+    if not presence.is_alive(run, earlier, jobs):
         return False
     if earlier.targets != targets or (controller and not earlier.is_detached) or not may_wait:
         who = controller or (f"Slurm job {jobs[0].id}" if jobs else "a job that is still running")

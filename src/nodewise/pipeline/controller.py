@@ -5,19 +5,15 @@ import contextlib
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from nodewise.config import loader
-from nodewise.config.schema import Config
 from nodewise.errors import NodewiseError, UserError, exit_on_error
-from nodewise.launch.platform import seat_of
 from nodewise.launch.resources import Resources
 from nodewise.pipeline import summary
-from nodewise.pipeline.attach import attach
-from nodewise.pipeline.code import DEMO_CONFIG, copy_code
-from nodewise.pipeline.inputs import run_warnings
+from nodewise.pipeline.checks import run_warnings
+from nodewise.pipeline.code import copy_code
 from nodewise.pipeline.invocation import (
     PLAN_KEY,
     give_jobs_only,
@@ -26,10 +22,9 @@ from nodewise.pipeline.invocation import (
     read_invocation,
     slurm_job_name,
 )
-from nodewise.pipeline.plan import STAGES, Plan, make_plan
+from nodewise.pipeline.plan import STAGES, Plan
 from nodewise.pipeline.presence import Submission
 from nodewise.pipeline.progress import showing_progress
-from nodewise.pipeline.serving import serve_first_node
 from nodewise.pipeline.status import (
     Status,
     StatusBoard,
@@ -37,64 +32,17 @@ from nodewise.pipeline.status import (
     reported_error,
     stop_request,
 )
+from nodewise.pipeline.take_up import load_config, take_up
 from nodewise.pipeline.terminal import minding_the_terminal
 from nodewise.preflight.report import doctor_report
 from nodewise.report.page import write_report
 from nodewise.storage.files import write_text
 from nodewise.storage.lock import locked
-from nodewise.storage.run_folder import RunFolder
 from nodewise.tracking.follower import catch_up, following
 from nodewise.tracking.ledger import Store
-from nodewise.tuning.ledger import close_after_kill, has_points_to_retry
+from nodewise.tuning.ledger import close_after_kill
 
 _PREPARING = ("fetch", "preprocess", "convert")
-
-
-def load_config(
-    files: Sequence[Path], overrides: Sequence[str], goals: Collection[str] = ()
-) -> Config:
-    """The demo stands in only where there is no file at all."""
-    config = loader.load(files or [DEMO_CONFIG], overrides)
-    best = RunFolder(config.results_dir / config.name).sweep.best
-    sweeps = "sweep" in goals or ("train" in goals and config.parallel.auto)
-    if sweeps and best.resolve() in [file.resolve() for file in files]:
-        raise UserError(
-            f"{best} is among the configs, but this command's sweep would replace it, and the same"
-            " command would then mean another run. Use a copy of it, or another name."
-        )
-    return config
-
-
-def take_up(
-    config: Config,
-    goals: Collection[str],
-    on_slurm: bool,
-    dry_run: bool,
-    may_wait: bool = True,
-    with_tasks: bool = True,
-) -> Plan:
-    """The plan for what is left, once any work that an earlier command left running has ended."""
-    plan = make_plan(config, goals, on_slurm, dry_run, with_tasks)
-    if dry_run:
-        return plan
-    cluster = plan.run.config.cluster
-    if cluster.launcher == "env" and (seat := seat_of(cluster)) and seat.rank:
-        for goal in goals:
-            serve_first_node(plan, goal, seat)
-        raise SystemExit(0)
-    # On a platform the nodes start together, so nothing earlier can be alive.
-    if cluster.launcher == "env":
-        return plan
-    if attach(plan, _targets(plan, goals), may_wait):
-        return make_plan(config, goals, on_slurm, with_tasks=with_tasks)
-    for stage in {"sweep", "scale"} & {*goals}:
-        if plan.is_done(stage) and has_points_to_retry(plan.folder.study_of(stage)):
-            plan.marker(stage).unlink()
-    return plan
-
-
-def _targets(plan: Plan, goals: Collection[str]) -> list[str]:
-    return sorted(str(plan.marker(goal)) for goal in plan.ends_of(goals))
 
 
 class Controller:
@@ -205,7 +153,7 @@ class Controller:
             give_jobs_only(plan.path, self._workflow)
             submission = Submission(
                 folder=plan.submission,
-                targets=_targets(plan, self._goals),
+                targets=plan.targets(self._goals),
                 is_detached=Controller.on_start is not None,
                 slurm_name=slurm_job_name(self._workflow),
             )

@@ -5,10 +5,12 @@ import shutil
 from nodewise.config.loader import from_values
 from nodewise.errors import UserError
 from nodewise.frameworks.engine import given_in
+from nodewise.frameworks.engines import ENGINES
 from nodewise.launch.failures import LaunchFailed
 from nodewise.launch.start import launch, launch_alone
 from nodewise.models.layout import tensor_sizes
-from nodewise.pipeline.inputs import check_inputs, resolve_inputs
+from nodewise.pipeline.checks import check_inputs
+from nodewise.pipeline.inputs import resolve_inputs
 from nodewise.pipeline.job import Job
 from nodewise.pipeline.status import Status
 from nodewise.sources.model import resolve_model
@@ -18,19 +20,12 @@ from nodewise.storage.run_folder import RunFolder
 
 # More weights than this are spread over a node's devices.
 _ONE_DEVICE = 8e9
-_OWN_REWARDS = (
-    "reward_funcs",
-    "reward_model",
-    "reward.custom_reward_function.path",
-    "custom_reward_function.path",
-    "reward.reward_model.enable",
-)
 
 
 def _why_not(run: RunSpec) -> str | None:
     if run.model.shape is None:
         return "the model is not of a family that the mcore engine supports"
-    if any(given_in(run.config).get(name) for name in _OWN_REWARDS):
+    if any(given_in(run.config).get(name) for name in ENGINES[run.config.train.engine].own_rewards):
         return "its reward is one of the trainer's own"
     return None if run.config.data.valid else "there is no data.valid"
 
@@ -91,6 +86,6 @@ def _for_mcore(run: RunSpec) -> RunSpec:
         "parallel.tensor": tensor,
         "grpo.max_new_tokens": theirs.grpo.max_new_tokens,
     }
-    found = resolve_inputs(from_values(values))
+    found = resolve_inputs(from_values(values), run.valid_data.sources)
     # The user's own as they were submitted, and ours with them.
     return found.model_copy(update={"train_data": found.valid_data, "rewards": run.rewards})

@@ -39,6 +39,11 @@ def has_leader(run: RunFolder) -> bool:
     return any(holder_of(run.lock(stage)) for stage in ("train", "sweep", "scale"))
 
 
+def is_alive(run: RunFolder, submission: Submission, jobs: list[QueuedJob]) -> bool:
+    """Under Slurm the queue decides, since a killed leader's lock outlasts it."""
+    return bool(jobs or controller_of(run) or (not submission.slurm_name and has_leader(run)))
+
+
 def slurm_jobs(submission: Submission | None) -> list[QueuedJob]:
     name = submission and submission.slurm_name
     return slurm.jobs_named(name) if name and slurm.available() else []

@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import platform
 import socket
+from pathlib import Path
 from typing import Any
 
 from nodewise.data.summary import read_summary
@@ -47,7 +48,7 @@ def begin_segment(task: TrainTask, code: Code) -> None:
             "path": config.model.path,
             "revision": run.model.commit,
             "init": config.model.init,
-            "files": {file.path.name: file.digest for file in run.model.files},
+            "files": {_name(file.path, run.model.source): file.digest for file in run.model.files},
             "converted": str(run.model.entry) if run.is_mcore else None,
         },
         "data": {"train": _data(run, run.train_data), "valid": _data(run, run.valid_data)},
@@ -55,6 +56,11 @@ def begin_segment(task: TrainTask, code: Code) -> None:
         "segments": [*read_json(path, {}).get("segments", []), segment],
     }
     write_json(path, provenance)
+
+
+def _name(path: Path, folder: Path) -> str:
+    """With its subfolder, since every rank's file of a Megatron checkpoint has the same name."""
+    return str(path.relative_to(folder)) if path.is_relative_to(folder) else path.name
 
 
 def _data(run: RunSpec, data: DataSpec) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from nodewise.errors import NodewiseError, exit_on_error
 from nodewise.launch.gathering import gather_leftovers
 from nodewise.launch.start import launch, launch_alone
-from nodewise.pipeline.inputs import check_inputs
+from nodewise.pipeline.checks import check_inputs
 from nodewise.pipeline.job import CutShort, Job
 from nodewise.pipeline.plan import Plan
 from nodewise.pipeline.status import Status

@@ -22,8 +22,7 @@ def stop(run: RunFolder, now: bool) -> bool:
     submission, started, was_alive = presence.last_submission(run), time.monotonic(), False
     while submission:
         jobs = presence.slurm_jobs(submission)
-        has_leader = not submission.slurm_name and presence.has_leader(run)
-        if not (jobs or has_leader or presence.controller_of(run)):
+        if not presence.is_alive(run, submission, jobs):
             break
         if not was_alive:
             request_stop(submission.folder, now)

@@ -8,8 +8,8 @@ from nodewise.config.schema import KEYS, effect_of
 from nodewise.config.secrets import Secrets
 from nodewise.evaluation.scores import read_scores
 from nodewise.frameworks.engines import check_layout, command_of
+from nodewise.pipeline.checks import input_warnings, run_warnings
 from nodewise.pipeline.identity import read_state
-from nodewise.pipeline.inputs import input_warnings, run_warnings
 from nodewise.pipeline.plan import Plan
 from nodewise.pipeline.task_plan import with_tasks_of
 from nodewise.report.run import evaluation_rows

@@ -13,10 +13,10 @@ from nodewise.launch.remote import Unreachable
 from nodewise.launch.start import launch
 from nodewise.pipeline import provenance
 from nodewise.pipeline.attempts import Attempt, Timesheet, goodput
+from nodewise.pipeline.checks import run_warnings
 from nodewise.pipeline.claim import claim
 from nodewise.pipeline.evaluation import evaluate_export
 from nodewise.pipeline.identity import RunState
-from nodewise.pipeline.inputs import run_warnings
 from nodewise.pipeline.job import CutShort, Job
 from nodewise.pipeline.status import Status
 from nodewise.planning.setup import record_setup

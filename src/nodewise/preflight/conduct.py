@@ -49,7 +49,7 @@ def run_preflight(nodes: Nodes, task: Task, cluster: Cluster, on_loopback: bool)
         nodes, "survey", on_loopback=on_loopback, accelerator=cluster.accelerator, **paths
     )
     hosts = list(map(Host.model_validate, replies))
-    if task.kind in ("preprocess", "convert"):
+    if task.kind in ("preprocess", "convert", "task_data"):
         # These run alone, on a host that need not have the training nodes' interfaces.
         hosts = [host.model_copy(update={"settings": {}}) for host in hosts]
     warnings = check_hosts(hosts, cluster.accelerator)
