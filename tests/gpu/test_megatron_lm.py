@@ -55,5 +55,14 @@ def test_it_learns_and_a_run_given_more_steps_goes_on_as_an_unbroken_one(on_gpu,
     assert losses == [float(loss) for loss in re.findall(r"lm loss: (\S+)", log)]
     assert losses[-1] < losses[0] / 1.5
     assert runs.column(broken, "step") == list(range(1, 21))
-    assert runs.column(broken, "train/loss") == approx(losses, rel=2**-8)
+    assert runs.column(broken, "train/grad_norm") == approx(
+        runs.column(whole, "train/grad_norm"), rel=2**-8
+    )
+    # Before 0.21, Megatron-LM prints for a launch's second step the mean of its first two.
+    resumed = runs.column(broken, "train/loss")
+    assert resumed.pop(11) in (
+        approx(losses[11], rel=2**-8),
+        approx(sum(losses[10:12]) / 2, rel=2**-8),
+    )
+    assert resumed == approx(losses[:11] + losses[12:], rel=2**-8)
     assert list(whole.export.rglob("*.distcp"))

@@ -43,7 +43,7 @@ def folder(trained, values):
         (runs.layout(2, 2, train__micro_batch_size=2, parallel__recompute="full"), set()),
         ({"train.save_every": 1, "eval.every": 1, "tracking.uri": "x", "sweep.trials": 1}, set()),
     ],
-    ids=str,
+    ids=lambda value: "+".join(sorted(value)),
 )
 def test_a_change_redoes_just_the_stages_that_depend_on_it(change, stages, values, trained):
     before, after = _plan(values), _plan(values | change)

@@ -238,6 +238,7 @@ ENGINE = Engine(
     words=_flag,
     checkpoint="iter_{:07d}",
     log="megatron-lm",
+    has_trained=True,
     suffixes=(".bin", ".json", ".jsonl"),
     blends=True,
     variables=_variables,
