@@ -168,6 +168,38 @@ def test_a_saved_setting_that_differs_is_named(settings, message, copy_of, tiny_
         _export(folder, tiny_model("qwen3"), tmp_path)
 
 
+def test_rope_that_megatron_lms_converter_left_unset_is_config_jsons(copy_of, values, tmp_path):
+    """Its loader of Llama, Mistral and Qwen reads neither rope_theta nor rope_scaling."""
+    folder = copy_of(WHOLE)
+    named = tiny.model(tmp_path / "named", "qwen3", rope_parameters={"rope_theta": 1e6})
+    config = runs.config_of(values | {"model.path": folder, "model.config": named})
+
+    def saved_with(**settings):
+        _edit(folder / "mp_rank_00" / folders.RANK_FILE, lambda s: vars(s["args"]).update(settings))
+        return resolve_model(config)
+
+    assert "RoPE settings, so config.json's" in saved_with(consumed_train_samples=0).warnings[0]
+    for samples, base in ((8, 10000), (0, 5000)):
+        with pytest.raises(UserError, match=f"rotary_base = {base},"):
+            saved_with(consumed_train_samples=samples, rotary_base=base)
+
+
+def test_a_trusted_checkpoint_is_warned_of_by_its_job(saved, values, tiny_model, monkeypatch):
+    keys = {"model.path": saved[0] / "qwen3", "model.config": tiny_model("qwen3")}
+    config, notes = runs.config_of(values | keys | {"model.trust_pickle": True}), []
+    monkeypatch.setattr(convert, "import_model", lambda *_: None)
+    monkeypatch.setattr(convert.mailbox, "post", lambda _, text: notes.append(text))
+    spec = resolve_model(config).model_copy(update={"entry": config.results_dir / "entry"})
+    convert.run(ConvertTask(cache=config.cache, models=[spec]))
+    assert ["taken unchecked" in note for note in notes] == [True]
+
+
+def test_a_checkpoints_own_config_counts_before_a_neighbours(tiny_model, tmp_path):
+    for name, family in (("mine", "qwen2"), (folders.ASSETS, "llama")):
+        folders.copy_files(["config.json"], tiny_model(family), tmp_path / name)
+    assert folders.assets_of(tmp_path / "mine") == tmp_path / "mine"
+
+
 def test_llama_3s_scaling_must_be_the_same_to_its_factor(saved, tiny_model, tmp_path):
     rope = read_architecture(tiny_model("llama") / "config.json").rope
     same = {"rope_theta": 5000, "low_freq_factor": 1, "high_freq_factor": 4}

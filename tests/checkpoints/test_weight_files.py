@@ -221,17 +221,31 @@ def test_a_trusted_torch_dist_checkpoint_runs_its_code_and_is_still_checked(mcor
     assert marker.exists()
 
 
-def _resume(folder, model, device):
+def _resume(folder, model, message, device):
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
-    with pytest.raises(BaseException, match="Weights only load failed"):
+    with pytest.raises(BaseException, match=message):
         Model.whole(model, torch.float32, device).load(folder)
 
 
 def test_megatrons_own_loader_runs_no_code_either(mcore, marker):
     """It is given a run's checkpoints, which may have come from someone else."""
     _replace_entry(mcore[0], "_extra_state", [Call(mark, marker)])
-    on_ranks(1, _resume, *mcore)
+    on_ranks(1, _resume, *mcore, "Weights only load failed")
+    (mcore[0] / ".metadata").write_bytes(pickle.dumps(Call(mark, marker)))
+    # Megatron's own unpickler refuses it, and torch reports no more than this.
+    on_ranks(1, _resume, *mcore, "metadata is None")
     assert not marker.exists()
+
+
+def test_trust_covers_the_tensors_of_a_torch_dist_checkpoint(mcore, source, marker):
+    expected = _read(source).read("model.norm.weight").clone()
+    _replace_entry(mcore[0], "final_layernorm", Call(mark, marker, expected))
+    assert torch.equal(MegatronWeights(*mcore, True).read("model.norm.weight"), expected)
+
+
+def test_a_target_that_cannot_be_made_is_named(source):
+    with pytest.raises(UserError, match=r"cannot use .*config\.json.*: Not a directory"):
+        convert_folder(source, source / "config.json" / "out", None, False)
 
 
 def test_code_that_an_auto_map_names_is_not_run(source, marker):

@@ -14,6 +14,8 @@ from nodewise.specs.tasks import HarnessTask
 from nodewise.storage.files import read_json, write_json
 from tests.support import harness, runs, tiny
 
+_MANY_SHOTS = {"fewshot": 50}
+
 
 @pytest.fixture
 def own(tmp_path, monkeypatch):
@@ -60,13 +62,19 @@ def test_scores_are_lm_evals_own_though_the_tasks_files_and_data_are_gone(own, v
 
 def test_after_another_trainer_the_base_is_read_as_it_came_and_must_be_whole(own, values, tmp_path):
     model = shutil.copytree(values["model.path"], tmp_path / "model")
+    # The same key may name a kernel, which transformers would fetch from the hub and run.
+    kernel = {"attn_implementation": "flash_attention_2"}
+    write_json(model / "config.json", read_json(model / "config.json") | kernel)
+    original = values["model.path"]
     values |= {"train.engine": "swift", "model.path": model, "eval.tasks": str(own / "pick.yaml")}
     plan = make_plan(runs.config_of(values), {"train"}, on_slurm=False, dry_run=True)
     list(fill_entry(plan.harness.tasks, plan.harness.tasks.entry))
     task = HarnessTask(run=plan.run, harness=plan.harness, model="base", output=tmp_path)
     rank.run(task)
-    expected = harness.directly(model, [own / "pick.yaml"], tmp_path / "datasets")
+    expected = harness.directly(original, [own / "pick.yaml"], tmp_path / "datasets")
     assert read_json(task.result)["results"] == expected["results"]
+    with pytest.raises(UserError, match=r"Sample larger.*eval\.task_fewshot, now 50"):
+        rank.run(task.model_copy(update={"harness": plan.harness.model_copy(update=_MANY_SHOTS)}))
 
     shutil.copytree(model, plan.folder.export)
     write_json(model / "config.json", read_json(model / "config.json") | {"num_hidden_layers": 5})

@@ -47,6 +47,7 @@ def test_real_configs_give_transformers_shapes_and_rotary_frequencies(name):
         {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 1e5},
         {"rope_scaling": LLAMA3, "original_max_position_embeddings": 256},
         {"rope_scaling": YARN},
+        {"rope_scaling": YARN, "rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e6}},
         {"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 1e6, "head_dim": 128},
         {"rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}},
         {"rope_scaling": YARN | {"attention_factor": 1.5, "original_max_position_embeddings": 4}},
@@ -84,6 +85,7 @@ def test_old_and_new_spellings_give_one_model(read):
         ({"auto_map": PHI3_CODE}, "auto_map"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is not"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "high_freq_factor is required"),
+        ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "would lose its rope_th"),
         ({"vocab_size": None}, "vocab_size"),
     ],
 )

@@ -13,7 +13,8 @@ from nodewise.evaluation.scores import read_scores
 from nodewise.pipeline.make_plan import make_plan
 from nodewise.pipeline.plan import STAGES
 from nodewise.pipeline.summary import plan_summary
-from nodewise.storage.files import read_json
+from nodewise.pipeline.task_files import freeze_tasks
+from nodewise.storage.files import read_json, write_text
 from nodewise.storage.run_folder import RunFolder
 from tests.support import browser, harness, runs
 from tests.support.commands import contents, finish, link_checkout, nodewise, start
@@ -75,6 +76,38 @@ def test_a_task_counts_by_all_that_it_reads_and_by_nothing_else(values, own, tmp
     (own / "say.yaml").write_text("no: [task")
     moved = shutil.copytree(own, tmp_path / "moved")
     assert not _redone(before, values | {"eval.tasks": str(moved / "both.yaml")})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "dataset_path: json\ndataset_kwargs: {data_dir: rows}",
+        "dataset_path: json\ndataset_kwargs: {data_dir: rows, data_files: {test: '*/*.jsonl'}}",
+        "dataset_path: .\ndataset_kwargs: {data_dir: rows}",
+        "dataset_path: rows",
+    ],
+)
+def test_a_tasks_data_counts_by_its_path_too(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = [tmp_path / "rows" / name for name in ("dev/1.jsonl", "dev/2.jsonl", "test/3.jsonl")]
+    for file in files:
+        write_text(file, file.name)
+    write_text(tmp_path / "a.yaml", f"task: a\n{options}")
+    before = freeze_tasks(["a.yaml"], tmp_path / "cache")
+    assert [file.path for file in before.data] == files
+    files[1].rename(files[2].with_name(files[1].name))
+    assert freeze_tasks(["a.yaml"], tmp_path / "cache").key != before.key
+
+
+def test_a_group_counts_by_the_data_of_every_member(own, tmp_path):
+    rows = [shutil.copy(own / "rows.jsonl", tmp_path / f"{n}.jsonl") for n in (1, 2)]
+    first, second = (f"dataset_kwargs: {{data_files: {{test: {file}}}}}" for file in rows)
+    # One is first met as another's include, and one gets its data from the group.
+    write_text(own / "a.yaml", f"include: pick.yaml\ntask: a\n{first}")
+    write_text(own / "g.yaml", f"group: g\ntask: [a, pick, {{task: again, {second}}}]")
+    write_text(own / "again.yaml", "include: a.yaml\ntask: again")
+    watched = {file.path for file in freeze_tasks([str(own / "g.yaml")], tmp_path).data}
+    assert watched == {*rows, own / "rows.jsonl"}
 
 
 @pytest.mark.parametrize(

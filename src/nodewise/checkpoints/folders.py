@@ -63,7 +63,7 @@ def weight_paths(weights: Path) -> list[Path]:
 
 def assets_of(folder: Path) -> Path:
     """The config and tokenizer that came with a checkpoint."""
-    places = [folder / ASSETS, folder.parent / ASSETS, folder]
+    places = [folder / ASSETS, folder, folder.parent / ASSETS]
     if not any((place / "config.json").exists() for place in places):
         above = weights_of(folder).parent
         places = [above / ASSETS, above]

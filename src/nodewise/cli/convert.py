@@ -15,6 +15,15 @@ from nodewise.storage.files import read_json, staged_folder
 
 def convert_folder(source: Path, target: Path, model: Path | None, trust_pickle: bool) -> None:
     """`model` is a folder or a hub id, with the config and tokenizer of a Megatron checkpoint."""
+    try:
+        _convert(source, target, model, trust_pickle)
+    except OSError as error:
+        raise UserError(
+            f"cannot use {error.filename or target}: {error.strerror or error}."
+        ) from None
+
+
+def _convert(source: Path, target: Path, model: Path | None, trust_pickle: bool) -> None:
     if not source.is_dir():
         raise UserError(f"there is no folder {source}.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):

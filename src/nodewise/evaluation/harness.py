@@ -1,5 +1,6 @@
 """All that calls lm-evaluation-harness. Import it after `use_entry`, as that reads variables."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Iterator
@@ -86,7 +87,7 @@ def score(harness: HarnessSpec, model: Any, tokenizer: Path, result: Path, sampl
     entry = harness.tasks.entry
     manager, wanted = _tasks_in(harness.tasks, entry)
     wrapped = HFLM(model, tokenizer=str(tokenizer), batch_size=harness.batch_size)
-    with saved_data(entry, may_fetch=False):
+    with saved_data(entry, may_fetch=False), _refusals(harness):
         found = lm_eval.simple_evaluate(
             model=wrapped,
             tasks=wanted,
@@ -100,6 +101,20 @@ def score(harness: HarnessSpec, model: Any, tokenizer: Path, result: Path, sampl
     found["chat_template"] = wrapped.chat_template(True) if harness.chat_template else None
     write_text(samples, "".join(map(_as_json, rows)))
     write_text(result, _as_json(found, indent=2))
+
+
+@contextlib.contextmanager
+def _refusals(harness: HarnessSpec) -> Iterator[None]:
+    """How lm-eval says that a task has too few examples, or the model too short a context."""
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        log.exception("The tasks failed.")
+        shots = f" A task may have fewer examples than eval.task_fewshot, now {harness.fewshot}."
+        raise UserError(
+            f"eval.tasks: lm-eval stopped: {str(error).rstrip('.'):.500}."
+            + shots * bool(harness.fewshot)
+        ) from None
 
 
 def _tasks_in(tasks: TaskSet, entry: Path) -> tuple[TaskManager, list[str]]:

@@ -37,6 +37,11 @@ def read_rope(config: dict[str, Any]) -> Rope:
     given = {key: value for key, value in written.items() if value is not None}
     kind = given.pop("rope_type", given.pop("type", "default"))
     theta = given.pop("rope_theta", config.get("rope_theta", 10000.0))
+    if dict(config.get("rope_parameters") or {}).get("rope_theta", theta) != theta:
+        raise ValueError(
+            "rope_scaling replaces rope_parameters, so the model would lose its rope_theta. Put"
+            " all the RoPE settings in rope_parameters"
+        )
     if kind not in _KEYS:
         raise ValueError(f"rope_type {kind!r} is not implemented; only {', '.join(_KEYS)} are")
     required, optional = _KEYS[kind]

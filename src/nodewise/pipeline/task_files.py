@@ -28,7 +28,7 @@ def freeze_tasks(tasks: Sequence[str], cache: Path) -> TaskSet:
     frozen, names = _Frozen(), [task for task in tasks if not is_file(task)]
     try:
         own = {path: frozen.add(path) for path in map(Path, map(absolute, filter(is_file, tasks)))}
-        data = [InputFile(path=p, digest=file_digest(p, cache)) for p in frozen.data]
+        digests = {str(path): file_digest(path.absolute(), cache) for path in frozen.data}
     except OSError as error:
         raise UserError(f"eval.tasks: cannot read {error.filename}: {error.strerror}.") from None
     every = [*names, *map(_name_in, own.values())]
@@ -41,7 +41,9 @@ def freeze_tasks(tasks: Sequence[str], cache: Path) -> TaskSet:
         "own_groups": sorted(keys["group"] for keys in own.values() if "group" in keys),
         "files": {str(path.relative_to(root)): text for path, text in frozen.texts.items()},
     }
-    key = fingerprint([content, [[file.path.name, file.digest] for file in data]])
+    # A file's path may say which split it is of.
+    key = fingerprint([content, digests])
+    data = [InputFile(path=Path(name).absolute(), digest=d) for name, d in digests.items()]
     return TaskSet(key=key, entry=cache / "tasks" / key, data=data, **content)
 
 
@@ -49,10 +51,12 @@ class _Frozen:
     def __init__(self) -> None:
         self.texts: dict[Path, str] = {}
         self.data: dict[Path, None] = {}
+        self._added: set[Path] = set()
 
     def add(self, path: Path) -> dict[str, Any]:
         """A task or a group, with all that it names. Returns its keys."""
         keys = self._read(path, ())
+        self._added.add(path)
         if not isinstance(_name_in(keys), str):
             raise UserError(f"eval.tasks: {path} has no `task:` or `group:` with a name.")
         if "group" in keys and path.suffix != ".yaml":
@@ -60,7 +64,7 @@ class _Frozen:
         self.data |= dict.fromkeys(_data_files(keys, path))
         members = set(_texts(keys.get("task"))) if "group" in keys else set()
         for other in sorted(path.parent.glob("*.yaml")) if members else ():
-            if other not in self.texts and members & _known_as(other):
+            if other not in self._added and members & _known_as(other):
                 self.add(other)
         return keys
 
@@ -131,18 +135,20 @@ def _data_files(keys: dict[str, Any], task: Path) -> Iterator[Path]:
     for member in keys["task"] if isinstance(keys.get("task"), list) else ():
         if isinstance(member, dict):
             yield from _data_files(keys | {"task": None} | member, task)
-    source, options = str(keys.get("dataset_path")), keys.get("dataset_kwargs")
+    # With no source, a group is changing the options of a member that has its own.
+    source, options = str(keys.get("dataset_path") or ""), keys.get("dataset_kwargs")
     options = options if isinstance(options, dict) else {}
-    is_reader = source in ("json", "csv", "parquet", "arrow", "text")
+    is_reader = source in ("", "json", "csv", "parquet", "arrow", "text")
     if not (is_reader or os.path.exists(source)):
         return
-    folder = os.path.join("" if is_reader else source, options.get("data_dir") or "")  # noqa: PTH118
+    parts = "" if is_reader else source, str(options.get("data_dir") or "")
+    folder = os.path.join(*parts, "")  # noqa: PTH118
     for pattern in [*_texts(options.get("data_files"))] or ["**"] * bool(folder):
         whole = pattern if pattern.startswith("/") else glob.escape(folder) + pattern
         found = sorted(filter(Path.is_file, map(Path, glob.glob(whole, recursive=True))))  # noqa: PTH207
-        if not found and "://" not in pattern:
+        if source and not found and "://" not in pattern:
             raise UserError(
                 f"eval.tasks: {task} reads {folder}{pattern}, but there is no such file. A task's"
                 f" data is looked for from the folder you run in, {Path.cwd()}."
             )
-        yield from (path.absolute() for path in found)
+        yield from found

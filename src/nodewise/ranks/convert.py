@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nodewise.checkpoints.convert import MegatronWeights, Weights
 from nodewise.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
+from nodewise.checkpoints.megatron.contents import doubts
 from nodewise.checkpoints.proven import CPU, import_model
 from nodewise.node import mailbox
 from nodewise.ranks.inputs import unchanged
@@ -28,8 +29,17 @@ def _build(spec: ModelSpec, cache: Path, folder: Path) -> None:
         if spec.seed is not None:
             source = RandomWeights(spec.architecture, spec.seed)
         elif spec.format == "mcore":
-            source = MegatronWeights(spec.source, spec.architecture, spec.trust_pickle)
+            source = _megatron_weights(spec)
         else:
             source = HuggingFaceWeights(spec.source, spec.architecture, spec.trust_pickle)
         import_model(source, spec.architecture, spec.assets, folder, CPU)
     log.info("Converted %s to %s.", spec.source, spec.entry)
+
+
+def _megatron_weights(spec: ModelSpec) -> MegatronWeights:
+    weights = MegatronWeights(spec.source, spec.architecture, spec.trust_pickle)
+    # The plan has warned of any checkpoint that it could open.
+    for doubt in doubts(weights.contents, spec.architecture, spec.source, spec.is_config_named):
+        if doubt not in spec.warnings:
+            mailbox.post("note", f"Warning: {doubt}.")
+    return weights

@@ -70,6 +70,9 @@ def _load(folder: Path, task: HarnessTask) -> Any:
         dtype=torch.bfloat16 if config.train.precision == "bf16" else torch.float32,
         device_map="auto" if task.harness.devices > 1 else place,
         trust_remote_code=False,
+        # Or config.json could name a kernel to be fetched from the hub and run.
+        attn_implementation=None,
+        experts_implementation=None,
         output_loading_info=True,
     )
     if missing := sorted(loading["missing_keys"]):

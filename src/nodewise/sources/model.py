@@ -148,6 +148,7 @@ def resolve_model(config: Config) -> ModelSpec:
         commit=source.repository.commit if source.repository else None,
         shape=shape,
         weights=shape.weights if shape else _count_weights(assets.folder, files),
+        is_config_named=bool(config.model.config),
         trust_pickle=config.model.trust_pickle,
         warnings=warnings,
     )

@@ -22,6 +22,8 @@ class ModelSpec(Spec):
     # None if only another trainer knows the model.
     shape: Architecture | None
     weights: int
+    # Whether the user named config.json, which may then be another model's.
+    is_config_named: bool = False
     trust_pickle: bool = False
     warnings: list[str] = []
 

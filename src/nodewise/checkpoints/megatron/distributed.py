@@ -60,7 +60,8 @@ def read_distributed(folder: Path, pickles: Pickles) -> Contents:
                 tiles = []
                 for chunk in entry.chunks:
                     corner, shape = tuple(chunk.offsets), tuple(chunk.sizes)
-                    locate = functools.partial(_locate, place_of(key, corner), shape, dtype)
+                    place = place_of(key, corner)
+                    locate = functools.partial(_locate, pickles, place, shape, dtype)
                     tiles.append(Tile(corner, shape, locate))
                 for name, tensor in _by_layer(key, Tiled(tuple(entry.size), dtype, tiles)):
                     tensors[usual_name(name)].append(tensor)
@@ -72,8 +73,8 @@ def read_distributed(folder: Path, pickles: Pickles) -> Contents:
     return Contents(_with_gate_and_up_joined(dict(tensors)), saved_arguments(common))
 
 
-def _locate(place: _Place, shape: Shape, dtype: str) -> Stored:
-    found: Any = Pickles().saved(*place)
+def _locate(pickles: Pickles, place: _Place, shape: Shape, dtype: str) -> Stored:
+    found: Any = pickles.saved(*place)
     is_tensor = isinstance(found, Stored)
     if not (is_tensor and (found.dtype, math.prod(found.shape)) == (dtype, math.prod(shape))):
         raise UserError(f"{place.path} does not hold what .metadata says. Copy the folder again.")

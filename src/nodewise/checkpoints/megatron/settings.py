@@ -34,6 +34,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
         (False,),
     ),
 }
+_PLAIN_ROPE = {"rotary_base": 10000, "use_rope_scaling": False}
 # Megatron's names, and config.json's.
 _SAME = {
     "num_layers": "num_hidden_layers",
@@ -88,7 +89,10 @@ def _respelled(saved: dict[str, Any]) -> dict[str, Any]:
         given["use_rope_scaling"] = given.pop("rope_scaling")
     if "rotary_percent" in given:
         # Before these were arguments, they were constants.
-        given = {"rotary_base": 10000, "use_rope_scaling": False} | given
+        given = _PLAIN_ROPE | given
+    if given.get("consumed_train_samples") == 0 and _PLAIN_ROPE.items() <= given.items():
+        # Megatron-LM's converter leaves these at their defaults, whatever config.json says.
+        given = {key: value for key, value in given.items() if key not in _PLAIN_ROPE}
     return given
 
 
