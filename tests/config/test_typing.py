@@ -106,3 +106,24 @@ def test_a_folder_that_has_a_dollar_in_its_name_can_be_used(load, tmp_path):
 def test_other_encodings_are_named_as_the_cause(load, encoding):
     with pytest.raises(UserError, match=r"0.yaml:\d: .*UTF-8"):
         load(f"{REQUIRED}name: 实验".encode(encoding))
+
+
+def test_digits_stay_as_typed_where_the_key_takes_text(load):
+    config = load(BASE + "name: 20250101_001\nseed: 1_000\ncluster: {env: {A: +1}}")
+    assert (config.name, config.seed, config.cluster.env) == ("20250101_001", 1000, {"A": "+1"})
+    assert load(BASE, sets=["name=20250101_001"]).name == "20250101_001"
+    (source,) = load(BASE, sets=["data.train={path: 1_000, split: 2_000, weight: 3}"]).data.train
+    assert (source.path, source.split, source.weight) == ("1_000", "2_000", 3)
+
+
+def test_none_in_an_override_is_refused_as_in_a_file(load):
+    with pytest.raises(UserError, match="write null"):
+        load(BASE, sets=["data.system_prompt=None"])
+
+
+@pytest.mark.parametrize("command", ["text{}", "times", "right)", "neq", "end{}", "Pi"])
+def test_latex_between_double_quotes_is_refused(load, command):
+    with pytest.raises(UserError, match="Use single"):
+        load(f'{BASE}  system_prompt: "Use \\{command}"')
+    config = load(f'{BASE}  system_prompt: "Use\\n\\t\\\\{command}"')
+    assert config.data.system_prompt == f"Use\n\t\\{command}"

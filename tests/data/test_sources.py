@@ -203,3 +203,29 @@ def test_sft_on_verls_rows_learns_the_worked_answer(resolve):
     assert [chat[-1][1] for chat in _chats(resolve(path).train_data)] == [
         e["answer"] for e in extra
     ]
+
+
+@pytest.mark.parametrize(
+    "names", [("train", "eval"), ("training", "validation"), ("training", "testing")]
+)
+def test_other_words_for_a_split_keep_the_sides_apart(resolve, tmp_path, names):
+    files = [f"{name}.json" for name in names]
+    _write(tmp_path / "set", dict.fromkeys(files))
+    run = resolve("set", data__valid="set")
+    assert (_questions(run.train_data), _questions(run.valid_data)) == (files[:1], files[1:])
+
+
+@pytest.mark.parametrize(
+    ("train", "valid", "is_warned"),
+    [
+        ("set/a.jsonl", "set", True),
+        ("set", "set/../set/a.jsonl", True),
+        ("set/a.jsonl", "set/a.jsonl", False),
+    ],
+)
+def test_a_file_that_is_on_both_sides_unnamed_is_warned_of(
+    resolve, tmp_path, train, valid, is_warned
+):
+    _write(tmp_path / "set", {"a.jsonl": None})
+    warnings = source_warnings(resolve(train, data__valid=valid))
+    assert any("is trained on too" in text for text in warnings) == is_warned

@@ -94,9 +94,9 @@ def _override(text: str) -> Layer:
     # Nobody writes a comment on a command line, so there a # is text.
     if re.search(r"(^|\s)#", value) and not value.lstrip().startswith(tuple("'\"[{")):
         value = yaml_text.dump(value)
-    return _layer(
-        {key.strip(): yaml_text.parse(value, f"--set {key}", is_config=True)[0]}, {}, "--set"
-    )
+    key = key.strip()
+    parsed, _ = yaml_text.parse(value, f"--set {key}", is_config=True, under=key)
+    return _layer({key: parsed}, {}, "--set")
 
 
 def _layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:

@@ -17,8 +17,12 @@ _LOOKALIKE = re.compile(f"[{_CURLY_QUOTES}{_UNSEEN}{_FULL_WIDTH}{_DASHES}]")
 _UNSEEN_EDGE = re.compile(f"^[{_UNSEEN}]|[{_UNSEEN}](?=#|$)")
 # Text that is refused without quotes, and so must be written with them.
 NEEDS_QUOTES = re.compile(f"(?s)None$|[{_CURLY_QUOTES}]|.*[{_UNSEEN}]")
-# What `\a`, `\b`, `\f`, `\v` and `\0` stand for between double quotes.
-_ESCAPED = re.compile("[\a\b\f\v\0]")
+# What `\a`, `\b`, `\e`, `\f`, `\v` and `\0` stand for between double quotes.
+_ESCAPED = re.compile("[\a\b\x1b\f\v\0]")
+# Other escapes may be meant, but not as the start of these words of LaTeX.
+_LATEX = re.compile(
+    r"(?<!\\)(\\\\)*\\(text[a-z]*\{|(times|theta|right|rightarrow|neq|Pi|Lambda)\b)"
+)
 _HINTS = {
     r"^\s*(```|~~~)": "Remove the code fence that came with the text.",
     r"^ *\t": "Indent with spaces, not tabs.",
@@ -57,7 +61,8 @@ def misreading(key: str, node: yaml.Node, text: str) -> str | None:
                 )
     if not isinstance(node, yaml.ScalarNode):
         return None
-    if node.style == '"' and _ESCAPED.search(node.value):
+    start, end = node.start_mark.index, node.end_mark.index
+    if node.style == '"' and (_ESCAPED.search(node.value) or _LATEX.search(text, start, end)):
         return (
             "between double quotes, the \\b of \\boxed and its like are escapes. Use single ones."
         )
@@ -74,10 +79,16 @@ def misreading(key: str, node: yaml.Node, text: str) -> str | None:
         return "this number is too large. If it is text, put it in quotes."
     if node.value == "None" and key in KEYS and KEYS[key].default is None:
         return "None would be read as text. For no value, write null."
-    rest = text[node.end_mark.index : node.end_mark.index + 80]
+    rest = text[end : end + 80]
     if key == "data.system_prompt" and re.match(r"[ \t]+#\S", rest):
         return "a # starts a comment, which would cut the text short. Put the text in quotes."
     return None
+
+
+def takes_text(key: str) -> bool:
+    """There `2025_001` and `+1` must stay as they were typed."""
+    is_text = key in KEYS and KEYS[key].annotation in (str, str | None)
+    return is_text or bool(re.match(r"cluster\.env\.|data\.(train|valid)(?!.*weight$)(\.|$)", key))
 
 
 def _named(character: str) -> str:

@@ -49,21 +49,26 @@ for _kind, _pattern in {
 _Dumper.add_implicit_resolver(_TAG + "null", slips.NEEDS_QUOTES, None)
 
 
-def parse(text: str, origin: str, is_config: bool = False) -> tuple[Any, dict[str, int]]:
+def parse(
+    text: str, origin: str, is_config: bool = False, under: str = ""
+) -> tuple[Any, dict[str, int]]:
     """The value of a YAML text, and the line of each of its dotted keys.
 
     In a config of ours, likely slips are refused. Another tool's file is read as that would.
+    `under` is the key that the whole text is the value of.
     """
     lines: dict[str, int] = {}
     try:
         loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
             return None, lines
-        for key, node in _walk(root, "", lines):
+        for key, node in _walk(root, under, lines):
             if isinstance(node, yaml.ScalarNode) and re.search("[\ud800-\udfff]", node.value):
                 node.value = _joined(node)
             if is_config and (problem := slips.misreading(key, node, text)):
                 raise Refused(f"{key}: {problem}" if key else problem, node.start_mark)
+            if is_config and node.tag == f"{_TAG}int" and slips.takes_text(key):
+                node.tag = f"{_TAG}str"
         return loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         raise UserError(_explain(error, text, origin)) from None

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Container
+from decimal import Decimal
 from typing import Any
 
 from nodewise.data import limits
@@ -11,12 +12,19 @@ from nodewise.data.json_files import DECODER
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+# pandas holds Parquet's lists as NumPy's, which print with no commas, or as `array(...)`.
+_NUMPYS_MARKS = re.compile(
+    r"""(?P<kept>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)"""
+    r"|(?P<gap>(?<=[})])\s+(?=\{|array\())|\barray(?=\()|,\s+dtype=object"
+)
 
 
 def text(cell: Any, name: str) -> str:
     if isinstance(cell, bool) or not isinstance(cell, str | int | float) or cell != cell:
         raise ValueError(f"`{name}` must be text, not {cell!r:.40}")
-    if HALF_CHARACTER.search(found := str(cell)):
+    # Python would write 0.00001 as 1e-05.
+    found = format(Decimal(repr(cell)), "f") if isinstance(cell, float) else str(cell)
+    if HALF_CHARACTER.search(found):
         raise ValueError(f"`{name}` holds half of a Unicode character (a lone surrogate)")
     return found
 
@@ -41,9 +49,12 @@ def parsed(cell: Any) -> Any:
 def _python_literal(cell: str) -> Any:
     if len(cell) > limits.CHAT_CHARACTERS:
         return cell
+    written = _NUMPYS_MARKS.sub(
+        lambda mark: "," if mark["gap"] else mark["kept"] or "", cell.strip()
+    )
     try:
         # By way of JSON, which makes tuples lists and refuses sets and bytes.
-        return json.loads(json.dumps(ast.literal_eval(cell.strip())))
+        return json.loads(json.dumps(ast.literal_eval(written)))
     except (SyntaxError, ValueError, TypeError, MemoryError):
         return cell
 
@@ -61,8 +72,10 @@ def holds_turns(cell: Any) -> bool:
 def by_name(fields: dict[Any, Any], used: Container[str]) -> dict[str, Any]:
     """Whatever the letter case of the names, and the space around them.
 
-    Two that differ in no other way are refused, if the name is one of those `used`.
+    Two that differ in no other way are refused, if the name is one of those `used`. NaN, which
+    is pandas' empty cell, becomes None.
     """
+    fields = {name: cell if cell == cell else None for name, cell in fields.items()}
     found = {str(name).strip().lower(): cell for name, cell in fields.items()}
     if len(found) < len(fields):
         # Joined tables have both spellings, each empty where the other is not.

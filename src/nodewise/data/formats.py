@@ -8,7 +8,7 @@ from nodewise.data.columns import CHATS, Columns, Fields, Tags, fields_of
 from nodewise.data.prompts import question_turns, read_prompt
 from nodewise.data.readers import PIECE_CHARACTERS, pieces
 from nodewise.data.rows import Chat, Message, Record, Row, Text, Tokens
-from nodewise.data.turns import exchange, read_tools, read_turns, with_system
+from nodewise.data.turns import chat_of, exchange, read_turns
 from nodewise.errors import UserError
 
 # A longer document is tokenised in pieces, which bounds the tokenizer's memory.
@@ -34,12 +34,13 @@ def rows_of(record: Record, method: str, columns: Columns, tags: Tags) -> list[R
     return [row._replace(text=piece, ends_document=is_last) for piece, is_last in pieces(parts)]
 
 
-def _row(record: Record, method: str, columns: Columns, tags: Tags) -> Row:
+def _row(record: Record, method: str, columns: Columns, tags: Tags) -> Chat | Text | Tokens:
     where, value = record
     if isinstance(value, Text | Tokens):
         if method != "pretrain":
             what = "plain text" if isinstance(value, Text) else "a .bin file"
-            raise ValueError(f"{what} has no answers to learn. Set train.method: pretrain")
+            other = ", or name it .tsv if it is a table" * ("\t" in getattr(value, "text", ""))
+            raise ValueError(f"{what} has no answers to learn. Set train.method: pretrain{other}")
         return value
     if not isinstance(value, dict):
         raise ValueError(f"a row must be an object with named fields, not {value!r:.40}")
@@ -54,9 +55,7 @@ def _row(record: Record, method: str, columns: Columns, tags: Tags) -> Row:
         raise ValueError(_no_format(row, method))
     if method == "pretrain":
         raise ValueError("pretraining needs a `text` column. For chats, set train.method: sft")
-    messages = with_system(found.turns(row, tags), row.get("system"))
-    unused = row.keys() - {*found.needs, *found.optional, "system", "tools"}
-    return Chat(where, messages, read_tools(row.get("tools")), unused)
+    return chat_of(where, found.turns(row, tags), row, {*found.needs, *found.optional})
 
 
 def _fits(candidate: Format, row: Fields, mapped: set[str]) -> bool:

@@ -1,13 +1,12 @@
 """A row as GRPO takes it: a prompt, and the reference that rewards compare answers with."""
 
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any
 
 from nodewise.data import cells
 from nodewise.data.columns import CHATS, PROMPTS, REFERENCES, Fields, Tags
 from nodewise.data.rows import Chat, Message
-from nodewise.data.turns import exchange, read_tools, read_turns, with_system
+from nodewise.data.turns import chat_of, exchange, read_turns
 
 _VERLS_COLUMNS = ("reward_model", "data_source", "ability", "extra_info")
 
@@ -46,9 +45,8 @@ def read_prompt(
         raise ValueError(f"`{name}` holds no question")
     columns = {str(k): cell for k, cell in given.items()}
     columns |= {"ground_truth": _reference(row, mapped, answered), "prompts": asked[-1]}
-    unused = row.keys() - {*used, *REFERENCES, *_VERLS_COLUMNS, "system", "tools"}
-    messages = with_system(messages, row.get("system"))
-    return Chat(where, messages, read_tools(row.get("tools")), unused, columns)
+    chat = chat_of(where, messages, row, {*used, *REFERENCES, *_VERLS_COLUMNS})
+    return chat._replace(columns=columns)
 
 
 def _preferring(mapped: set[str], names: Sequence[str]) -> Sequence[str]:
@@ -62,8 +60,6 @@ def _reference(row: Fields, mapped: set[str], answered: str | None) -> Any:
         verls = cells.parsed(row.get("reward_model"))
         found = [verls.get("ground_truth") if isinstance(verls, dict) else None, *found, answered]
     reference = next((cell for cell in found if cell not in (None, "") and cell == cell), None)
-    if isinstance(reference, float):
-        reference = format(Decimal(repr(reference)), "f")
     if isinstance(reference, str | int | float) and not isinstance(reference, bool):
         return cells.text(reference, "the reference")
     return reference

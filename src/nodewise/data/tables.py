@@ -16,6 +16,9 @@ _SEPARATORS = "\t,;|"
 # For a file of one column, whose lines are whole cells.
 _NO_SEPARATOR = "\udcff"
 _EXCELS_HINT = re.compile(r'"?sep=([\t,;| ])"?\s*', re.IGNORECASE)
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
+_OPEN_NAME = re.compile(r'(^|[\t,;|]) *"')
+_HEADER_LINES = 100
 _QUOTING = (
     'A cell with a separator, a line break or a quote needs "quotes" around it, and its own doubled'
 )
@@ -58,7 +61,7 @@ class _Lines:
 
 def is_plain_csv(path: Path) -> bool:
     """Whether a reader that is told nothing would find its columns."""
-    first = next(iter(_Lines(path)), "")
+    first = _header(iter(_Lines(path)))
     return not _EXCELS_HINT.fullmatch(first) and _separator(first, "") in (",", _NO_SEPARATOR)
 
 
@@ -66,15 +69,15 @@ def read_table(path: Path) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     counted = _Lines(path)
     lines = iter(counted)
-    first = next(lines, "")
+    first = _header(lines)
     if hint := _EXCELS_HINT.fullmatch(first):
         counted.begin_row()
-        first = next(lines, "")
+        first = _header(lines)
     separator = hint[1] if hint else _separator(first, counted.where)
     rows = csv.reader(
         itertools.chain([first], lines),
         delimiter=separator,
-        skipinitialspace=f"{separator} " in first and separator != " ",
+        skipinitialspace=f"{separator} " in _bare(first) and separator != " ",
         strict=True,
     )
     header: list[str] = []
@@ -94,8 +97,22 @@ def read_table(path: Path) -> Iterator[Record]:
         raise UserError(f"{counted.where}: {cause}. {_QUOTING}.") from None
 
 
+def _header(lines: Iterator[str]) -> str:
+    """A name in quotes may have line breaks."""
+    header = ""
+    for line in itertools.islice(lines, _HEADER_LINES):
+        header += line
+        if not _OPEN_NAME.search(_bare(header)):
+            break
+    return header
+
+
+def _bare(header: str) -> str:
+    return _QUOTED.sub("_", header)
+
+
 def _separator(header: str, where: str) -> str:
-    bare = re.sub(r'"[^"]*"', "", header)
+    bare = _bare(header)
     counts = {mark: bare.count(mark) for mark in _SEPARATORS if mark in bare}
     best = [mark for mark, count in counts.items() if count == max(counts.values())]
     if "\t" in counts:

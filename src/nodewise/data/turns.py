@@ -1,17 +1,18 @@
 """A list of turns, as any tool writes it, in the one form that chat templates read."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from nodewise.data import cells
-from nodewise.data.rows import Message
+from nodewise.data.rows import Chat, Message
 
 # A turn of this role holds calls in place of text.
 _CALL = "function_call"
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "model", "chatgpt", "bing", "bard"), "assistant"),
     **dict.fromkeys(("tool", "observation", "tool_response", "function", "ipython"), "tool"),
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
@@ -27,7 +28,12 @@ _PARTS = {
 }
 _FIELDS = ("role", "from", "content", "value")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_WEIGHTS = ("weight", "loss", "loss_weight", "loss_scale")
+_WEIGHTS = (
+    *("weight", "loss", "loss_weight", "loss_scale"),
+    *("loss_mask", "step_loss_mask", "train", "training"),
+)
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
+_BESIDE_ARGUMENTS = {"name", "type", "id", "call_id", "index", "description"}
 
 
 def exchange(question: str, answer: str) -> list[Message]:
@@ -38,6 +44,16 @@ def with_system(messages: list[Message], text: Any) -> list[Message]:
     if not text or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": cells.text(text, "system")}, *messages]
+
+
+def chat_of(where: str, turns: list[Message], row: dict[str, Any], used: set[str]) -> Chat:
+    """With the row's `system` and `tools`. The turns were made of the columns `used`."""
+    system = row.get("system")
+    messages = with_system(turns, system)
+    unused = row.keys() - {*used, "tools"}
+    if not system or messages[0]["content"] == str(system):
+        unused.discard("system")
+    return Chat(where, messages, _tools(row.get("tools")), unused)
 
 
 def read_turns(cell: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
@@ -68,7 +84,7 @@ def read_turns(cell: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
     return messages
 
 
-def read_tools(cell: Any) -> list[Any] | None:
+def _tools(cell: Any) -> list[Any] | None:
     """Bare schemas get the wrapping that templates, and servers in use, expect."""
     tools = [cells.parsed(tool) for tool in cells.listed(cell, "tools")]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -101,6 +117,8 @@ def _message(role: str, content: Any, rest: dict[str, Any], what: str) -> Messag
             found["reasoning"].append(thought.strip("\n"))
         calls = cells.parsed(content)
         found["call"] += calls if isinstance(calls, list) and calls else [calls]
+    elif role == "tool" and _is_result(content):
+        found["text"].append(json.dumps(content, ensure_ascii=False, default=str))
     elif isinstance(content, list):
         for kind, value in (_part(part, what) for part in content):
             found[kind].append(value)
@@ -123,6 +141,13 @@ def _message(role: str, content: Any, rest: dict[str, Any], what: str) -> Messag
     return message
 
 
+def _is_result(content: Any) -> bool:
+    """Whether it is the JSON that a tool returned, rather than text or parts."""
+    if not (isinstance(content, list) and content):
+        return isinstance(content, list | dict | bool)
+    return not all(isinstance(p, dict) and ("type" in p or p.keys() == {"text"}) for p in content)
+
+
 def _part(part: Any, what: str) -> tuple[str, Any]:
     if not isinstance(part, dict):
         return "text", part
@@ -141,7 +166,10 @@ def _call(given: Any, what: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"{what} has a tool call that is no JSON with a `name`: {given!r:.40}")
-    written = _take(dict(function), "arguments", "parameters", "input")
+    fields = {name: value for name, value in function.items() if value is not None}
+    written = _take(fields, *_ARGUMENTS)
+    if written is None and (others := fields.keys() - _BESIDE_ARGUMENTS):
+        raise ValueError(f"a tool call of {what} has `{min(others):.40}`, but no `arguments`")
     # OpenAI's files hold the arguments as JSON text, which a template would quote once more.
     if not isinstance(arguments := cells.parsed(written), dict | None):
         raise ValueError(f"{what} has tool arguments that are no JSON object: {written!r:.40}")

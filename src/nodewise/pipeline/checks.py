@@ -117,8 +117,10 @@ def source_warnings(run: RunSpec) -> Iterator[str]:
         if count := len(source.skipped):
             names = ", ".join(source.skipped[:3]) + ", ..." * (count > 3)
             yield f"{count} file(s) of {source.name} are not read: {names}"
-    held = {path for source in valid for path in source.paths}
+    held = {path.resolve() for source in valid for path in source.paths}
     # A file that is named on both sides is meant so, but a folder or a glob may hide one.
+    named = {Path(given.path).resolve() for given in run.config.data.valid or ()}
     for source, given in zip(run.train_data.sources, run.config.data.train, strict=False):
-        if both := held.intersection(source.paths) - {Path(given.path)}:
+        meant = named & {Path(given.path).resolve()}
+        if held and (both := held.intersection(map(Path.resolve, source.paths)) - meant):
             yield f"{min(both)} is validation data, and is trained on too, as part of {source.name}"

@@ -13,7 +13,8 @@ from nodewise.sources import hub
 
 _PREFERRED = (".parquet", ".jsonl", ".ndjson", ".json", ".txt", ".csv", ".tsv")
 _WORD = r"(?<![^-._/ 0-9]){}(?![^-._/ 0-9])"
-VALID_SPLITS = ("validation", "valid", "val", "dev", "test")
+VALID_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_LONGER = {"train": "train(ing)?", "eval": "eval(uation)?", "test": "test(ing)?"}
 
 
 def split_files(repository: hub.Repository, source: Source, usual: tuple[str, ...]) -> list[str]:
@@ -31,9 +32,10 @@ def split_files(repository: hub.Repository, source: Source, usual: tuple[str, ..
 def splits_by_name(
     names: list[str], splits: Sequence[str] = ("train", *VALID_SPLITS)
 ) -> dict[str, list[str]]:
+    words = {split: _WORD.format(_LONGER.get(split, re.escape(split))) for split in splits}
     found = {
-        split: [n for n in names if re.search(_WORD.format(re.escape(split)), n, re.IGNORECASE)]
-        for split in splits
+        split: [name for name in names if re.search(word, name, re.IGNORECASE)]
+        for split, word in words.items()
     }
     return {split: files for split, files in found.items() if files}
 

@@ -69,7 +69,7 @@ class Data(Section):
         None, "Validation data. Default: held out from `train`."
     )
     valid_share: float = result(
-        0.05, "The share held out when `valid` is not set; 1,000 rows at most.", gt=0, lt=1
+        0.05, "The share held out when `valid` is not set; 1,000 prompts at most.", gt=0, lt=1
     )
     max_length: int = result(
         512,
