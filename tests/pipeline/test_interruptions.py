@@ -89,7 +89,8 @@ def test_waiting_for_another_experiment_to_fill_the_cache_is_no_hang(values, tmp
 
 def test_a_rank_that_is_stuck_outside_a_collective_is_blamed():
     def stack(*frames):
-        lines = (f'  File "/env/site-packages/{file}", line 7 in {name}' for file, name in frames)
+        env = "/home/nodewise/.venv/lib/python3.12/site-packages"
+        lines = (f'  File "{env}/{file}", line 7 in {name}' for file, name in frames)
         return "\n".join(["Current thread 0x1 (most recent call first):", *lines])
 
     waiting = stack(("torch/distributed/c10d.py", "all_reduce"), ("nodewise/loop.py", "train"))

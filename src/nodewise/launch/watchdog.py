@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # A frame of a dump by `faulthandler`, which lists the innermost first and the main thread last.
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
+# A folder above an environment may be called nodewise too.
+_ABOVE_PACKAGE = re.compile(r".*/(?:site-packages/|(?=nodewise/[\w/]+\.py$))")
 _WAITING = ("torch/distributed/", "p2p_communication.py", "in synchronize")
 
 
@@ -36,8 +38,7 @@ def explain(ranks: Mapping[int, Sighting]) -> tuple[int, str]:
 
 
 def _place(stack: str) -> str:
-    frames = _FRAME.findall(stack.rpartition("most recent call first")[2])
-    ours = next((frame for frame in frames if "/nodewise/" in frame[0]), None)
-    shown = dict.fromkeys([*frames[:1], *([ours] if ours else [])])
-    short = re.compile(r".*/(?=nodewise/)|.*/site-packages/")
-    return ", from ".join(f"{short.sub('', file)}:{line} in {name}" for file, line, name in shown)
+    found = _FRAME.findall(stack.rpartition("most recent call first")[2])
+    frames = [f"{_ABOVE_PACKAGE.sub('', file)}:{line} in {name}" for file, line, name in found]
+    ours = [frame for frame in frames if frame.startswith("nodewise/")]
+    return ", from ".join(dict.fromkeys([*frames[:1], *ours[:1]]))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nodewise.config.sections.grpo import Grpo
-from nodewise.data.formats import Chat, Row
+from nodewise.data.rows import Chat, Row
 from nodewise.errors import UserError, did_you_mean
 from nodewise.rewards import graders
 from nodewise.specs.run import RewardSpec
