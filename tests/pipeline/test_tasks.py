@@ -51,7 +51,7 @@ def _redone(before, values):
         ({"eval.max_samples": 3}, {"train"}),
         ({"train.steps": 11}, {"train", "tasks"}),
     ],
-    ids=str,
+    ids=lambda value: "+".join(sorted(value)),
 )
 def test_a_change_redoes_just_the_stages_that_depend_on_it(values, change, stages):
     values |= {"eval.tasks": "piqa"}
