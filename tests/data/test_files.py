@@ -9,6 +9,7 @@ import random
 import re
 import time
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -208,6 +209,17 @@ def test_an_ambiguous_or_broken_file_is_refused_with_line_and_cause(
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(UserError, match=re.escape(message)):
         _pairs(tmp_path / name)
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo", "pretrain"])
+@pytest.mark.parametrize("orient", [None, "split", "table", "index"])
+def test_a_table_that_pandas_wrote_as_one_object_gets_advice_that_works(orient, method, tmp_path):
+    table = pandas.DataFrame({"question": ["q", "r"], "answer": ["a", "b"], "text": ["t", "u"]})
+    table.to_json(path := tmp_path / "a.json", orient=orient)
+    with pytest.raises(UserError, match=r'a\.json:1: this is a whole table.*orient="records"'):
+        list(read_rows([path], method))
+    table.to_json(path, orient="records")
+    assert len(list(read_rows([path], method))) == 2
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.parquet", "a.csv"])

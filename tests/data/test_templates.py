@@ -108,6 +108,7 @@ def test_tool_turns_in_any_spelling_give_the_templates_own_ids(name, call, token
         strict=True,
     )
     openais = _calling({"name": "add", "arguments": '{"a": 1}'}, content=None)
+    older = {"role": "assistant", "function_call": {"name": "add", "arguments": '{"a": 1}'}}
     parts = {"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(FUNCTION)}]}
     rows = [
         {"messages": TOOL_CHAT, "tools": TOOLS},
@@ -119,11 +120,12 @@ def test_tool_turns_in_any_spelling_give_the_templates_own_ids(name, call, token
             {"messages": [CHAT[0], turn, *TOOL_CHAT[2:]], "tools": TOOLS}
             for turn in (openais, parts)
         ),
+        {"messages": [CHAT[0], older, *TOOL_CHAT[2:]], "functions": [SCHEMA]},
     ]
     tokenizer, end = real(name), REAL[name][2]
     folder = tokenise(rows, tokenizer, data__max_length=2000)
     expected = tokenizer.apply_chat_template(TOOL_CHAT, tools=TOOLS, **DATE)["input_ids"]
-    assert [IndexedReader(folder / "tokens")[n].tolist() for n in range(4)] == [expected] * 4
+    assert [IndexedReader(folder / "tokens")[n].tolist() for n in range(5)] == [expected] * 5
     answer = NO_THOUGHT * (name == "qwen3") + "First."
     assert trained_text(folder, tokenizer) == [call + end, answer + end]
     assert Samples(folder).summary.warnings() == []

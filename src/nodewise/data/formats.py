@@ -14,6 +14,10 @@ from nodewise.errors import UserError
 # A longer document is tokenised in pieces, which bounds the tokenizer's memory.
 _WHOLE_CHARACTERS = 2**20
 _COLUMNS_LISTED = 12
+_WHOLE_TABLE = (
+    "this is a whole table in one object, not a row. If pandas wrote it, use"
+    ' to_json(orient="records")'
+)
 
 
 class Format(NamedTuple):
@@ -27,7 +31,8 @@ def rows_of(record: Record, method: str, columns: Columns, tags: Tags) -> list[R
     try:
         row = _row(record, method, columns, tags)
     except ValueError as error:
-        raise UserError(f"{record.where}: {error}.") from None
+        cause = _WHOLE_TABLE if _is_whole_table(record.value) else error
+        raise UserError(f"{record.where}: {cause}.") from None
     if method != "pretrain" or not isinstance(row, Text) or len(row.text) <= _WHOLE_CHARACTERS:
         return [row]
     parts = (row.text[n : n + PIECE_CHARACTERS] for n in range(0, len(row.text), PIECE_CHARACTERS))
@@ -56,6 +61,18 @@ def _row(record: Record, method: str, columns: Columns, tags: Tags) -> Chat | Te
     if method == "pretrain":
         raise ValueError("pretraining needs a `text` column. For chats, set train.method: sft")
     return chat_of(where, found.turns(row, tags), row, {*found.needs, *found.optional})
+
+
+def _is_whole_table(value: object) -> bool:
+    """In one of pandas' other layouts: `split`, `table`, `index`, or its default, `columns`."""
+    if not (isinstance(value, dict) and value):
+        return False
+    if value.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
+        return True
+    if not all(isinstance(part, dict) and part for part in value.values()):
+        return False
+    labels = (value, next(iter(value.values())))
+    return any(all(str(label).isdecimal() for label in each) for each in labels)
 
 
 def _fits(candidate: Format, row: Fields, mapped: set[str]) -> bool:

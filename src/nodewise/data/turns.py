@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nodewise.data import cells
+from nodewise.data.columns import CHATS
 from nodewise.data.rows import Chat, Message
 
 # A turn of this role holds calls in place of text.
@@ -50,10 +51,17 @@ def chat_of(where: str, turns: list[Message], row: dict[str, Any], used: set[str
     """With the row's `system` and `tools`. The turns were made of the columns `used`."""
     system = row.get("system")
     messages = with_system(turns, system)
-    unused = row.keys() - {*used, "tools"}
+    tools = "functions" if not row.get("tools") and _has_functions(row, used) else "tools"
+    unused = row.keys() - {*used, "tools", tools}
     if not system or messages[0]["content"] == str(system):
         unused.discard("system")
-    return Chat(where, messages, _tools(row.get("tools")), unused)
+    return Chat(where, messages, _tools(row.get(tools)), unused)
+
+
+def _has_functions(row: dict[str, Any], used: set[str]) -> bool:
+    """OpenAI's older name for tools. In a data set about code it may mean something else."""
+    listed = None if used.isdisjoint(CHATS) else cells.parsed(row.get("functions"))
+    return isinstance(listed, list) and all(isinstance(f, dict) and "name" in f for f in listed)
 
 
 def read_turns(cell: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
