@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,10 +17,11 @@ import psutil
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = 75_000
+ROUNDS = 5
 
 
-def measure(title: str, *command: object) -> None:
-    """Wall time from start to exit, and the peak of memory that no file backs."""
+def measure(*command: object) -> tuple[float, float]:
+    """Seconds from start to exit, and the peak in GiB of memory that no file backs."""
     os.sync()
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
@@ -31,8 +33,14 @@ def measure(title: str, *command: object) -> None:
             pass
         time.sleep(0.1)
     if process.returncode:
-        sys.exit(f"{title} failed")
-    print(f"| {title} | {time.perf_counter() - started:.1f} | {peak / 2**30:.2f} |", flush=True)
+        sys.exit(f"failed: {' '.join(map(str, command))}")
+    return time.perf_counter() - started, peak / 2**30
+
+
+def show(title: str, *runs: tuple[float, float]) -> None:
+    seconds, peaks = zip(*runs, strict=True)
+    spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if len(runs) > 1 else ""
+    print(f"| {title} | {statistics.median(seconds):.1f}{spread} | {max(peaks):.2f} |", flush=True)
 
 
 def _part(name: str, *arguments: object) -> list[object]:
@@ -78,24 +86,30 @@ def preprocessing(data: Path, scratch: Path) -> None:
     pairs = map(json.loads, (data / "gsm8k" / "train.jsonl").read_text().splitlines())
     roles = {"question": "user", "answer": "assistant"}
     chats = [[{"role": roles[key], "content": pair[key]} for key in roles] for pair in pairs]
-    for count in (ROWS, 10 * ROWS):
-        with (rows := scratch / f"{count}.jsonl").open("w") as file:
+    few, many = scratch / "few.jsonl", scratch / "many.jsonl"
+    for rows, count in ((few, ROWS), (many, 10 * ROWS)):
+        with rows.open("w") as file:
             for messages in itertools.islice(itertools.cycle(chats), count):
                 file.write(json.dumps({"messages": messages}) + "\n")
-        for processes in (1, os.cpu_count()) if count == ROWS else ():
-            title = f"{count:,} rows, datasets.map in {processes} process(es)"
-            measure(title, *_part("with_datasets", rows, scratch, processes))
-        measure(f"{count:,} rows, nodewise", *_part("with_nodewise", rows, scratch))
+    commands = {"nodewise": _part("with_nodewise", few, scratch)}
+    for processes in (1, os.cpu_count()):
+        title = f"datasets.map in {processes} process(es)"
+        commands[title] = _part("with_datasets", few, scratch, processes)
+    # Runs of one command differ about as much as the commands do, so they take turns.
+    rounds = [{name: measure(*each) for name, each in commands.items()} for _ in range(ROUNDS)]
+    for name in commands:
+        show(f"{ROWS:,} rows, {name}", *(runs[name] for runs in rounds))
+    show(f"{10 * ROWS:,} rows, nodewise", measure(*_part("with_nodewise", many, scratch)))
 
 
 def conversion(data: Path, scratch: Path) -> None:
     source, convert = scratch / "source", (sys.executable, "-m", "nodewise", "convert")
     subprocess.run(_part("random_model", data / "configs" / "Llama-3.2-3B", source), check=True)
-    measure("Llama-3.2-3B, cp -r", "cp", "-r", "--reflink=never", source, scratch / "copy")
+    show("Llama-3.2-3B, cp -r", measure("cp", "-r", "--reflink=never", source, scratch / "copy"))
     shutil.rmtree(scratch / "copy")
-    measure("Llama-3.2-3B, to mcore", *convert, source, scratch / "mcore")
+    show("Llama-3.2-3B, to mcore", measure(*convert, source, scratch / "mcore"))
     shutil.rmtree(source)
-    measure("Llama-3.2-3B, to Hugging Face", *convert, scratch / "mcore", scratch / "back")
+    show("Llama-3.2-3B, to Hugging Face", measure(*convert, scratch / "mcore", scratch / "back"))
 
 
 def main() -> None:
