@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,8 @@ quieten()
 os.environ.update(NO_TELEMETRY, HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
 for variable in ("MLFLOW_TRACKING_URI", "SLURM_JOB_ID"):
     os.environ.pop(variable, None)
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

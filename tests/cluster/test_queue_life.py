@@ -77,7 +77,7 @@ def test_a_preempted_job_requeues_with_no_controller_and_the_same_command_attach
     attached = lab.start(*command)
     wait_until(lambda: runs.column(folder, "step")[-1] > saved, attached)
     psutil.Process(attached.pid).children()[0].send_signal(signal.SIGINT)
-    assert "The run goes on" in attached.communicate()[0]
+    assert "The run goes on" in finish(attached, 130)
 
     assert "is saved" in lab.ask("nodewise", "stop", "lives")
     last = folders.last_whole_step(folder.checkpoints)

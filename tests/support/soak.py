@@ -122,7 +122,7 @@ class _Run:
             update = ("scontrol", "update", f"NodeName=g{moment.node + 1}", "Reason=soak")
             self.lab.ask(*update, "State=DOWN", role="admin")
             # Refused if the node has already come back by itself.
-            self.lab.start(*update, "State=RESUME", role="admin").communicate()
+            self.lab.start(*update, "State=RESUME", role="admin").communicate(timeout=120)
         is_ours = moment.victim in ("controller", "leader")
         time.sleep(_FROZEN_S if moment.verb == "freeze" and is_ours else 0.2)
         for victim in victims:
