@@ -42,10 +42,12 @@ def test_every_stage_runs_inside_the_image_and_gets_values_as_text(image, values
     # Nothing but what nodewise binds is visible of the run's own folders.
     values |= {"cluster.image": root, "cluster.image_args": [*binds, "--contain", "--no-privs"]}
     values |= {"cluster.python": "/python", "cluster.env": {"ODD": odd}}
-    values |= {"results_dir": tmp_path / "it's, $odd: so", "cache_dir": tmp_path / "cache"}
+    # A name with a variable in it is refused unless that folder exists.
+    (results := tmp_path / "it's, $odd: so").mkdir()
+    values |= {"results_dir": results, "cache_dir": tmp_path / "cache"}
     values |= {"cluster.nodes": 2, "cluster.launcher": "local"}
     nodewise("run", runs.write_config(tmp_path / "run.yaml", values), cwd=tmp_path)
-    folder = RunFolder(values["results_dir"] / "run")
+    folder = RunFolder(results / "run")
     assert runs.column(folder, "step") == list(range(1, 11))
     for name in ("preprocess-node0", "convert-node0", "train-node0", "train-node1"):
         assert f"inside: {odd} /its\n" in (folder.logs / f"{name}.log").read_text()
