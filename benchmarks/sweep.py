@@ -14,6 +14,12 @@ from nodewise.tuning.records import Trial, read_study, read_trials
 from nodewise.tuning.trial import TrialRun
 
 
+def _describe(trial: Trial) -> str:
+    speeds = " and ".join(f"{speed:,.0f}" for speed in trial.measurements)
+    outcome = trial.reason or f"{speeds} tokens/s, {trial.memory_gb} GiB"
+    return f"{trial}: {outcome}, {trial.device_seconds:.0f} s"
+
+
 def main(files: list[Path]) -> None:
     subprocess.run([sys.executable, "-m", "nodewise", "sweep", *map(str, files)], check=True)
     plan = make_plan(loader.load(files), {"sweep"}, on_slurm=False)
@@ -24,7 +30,8 @@ def main(files: list[Path]) -> None:
         if not plan.sweep.why_invalid(point):
             grid.append(trial := Trial(number=len(grid), point=point))
             TrialRun(job, folder, trial, plan.sweep.run_at(point)).time()
-            print(f"{trial}: {trial.reason or f'{trial.value:,.0f} tokens/s'}", flush=True)
+    for title, trials in (("The sweep", swept), ("The grid", grid)):
+        print(f"\n{title}", *map(_describe, trials), sep="\n  ")
     winner, best = study.ranking(swept)[0], study.ranking(grid)[0]
     # Both speeds are the grid's, so the sweep's own luck does not count.
     speed = next(trial.value for trial in grid if trial.point == winner.point) or 0

@@ -1,11 +1,7 @@
-# The grid of `benchmarks.sweep`: 24 points. Add a config with `model.path` and `data.train`.
+# For `benchmarks.sweep`. Add a config with `model.path` and `data.train`.
+# On one GPU the default space is this batch's 8 divisors by the 3 kinds of recompute.
 name: sweep-benchmark
 model: {init: random}
 data: {max_length: 2048}
-train: {method: pretrain, global_batch_size: 32}
-sweep:
-  trials: 3
-  space:
-    train.micro_batch_size: [1, 4, 16, 32]
-    parallel.recompute: [none, selective, full]
-    train.cuda_graphs: [true, false]
+train: {method: pretrain, global_batch_size: 40}
+sweep: {trials: 3}
