@@ -89,3 +89,29 @@ def test_memory_is_warned_of_only_on_a_device_that_is_known(tmp_path):
     (warning,) = layout_warnings(_scenario(tmp_path, cluster__gres="gpu:a30:1"))
     assert "No layout fits" in warning
     assert list(layout_warnings(_scenario(tmp_path, cluster__device="h100"))) == []
+
+
+@pytest.mark.parametrize("micro", [4, 20])
+def test_spare_memory_that_cuda_graphs_took_corrects_nothing(micro, tmp_path):
+    """On an H100, a corpus's short last window was recorded, and 36.6 GiB became 60.1."""
+    keys = {"train__micro_batch_size": micro, "train__global_batch_size": 40}
+    keys |= {"data__max_length": 1024}
+    needed = predict(_scenario(tmp_path, "0.5B", train__cuda_graphs=False, **keys)).memory.total
+
+    def peak(step):
+        return {"perf/max_memory_allocated_gb": needed * (1.64 if step > 1 else 1)}
+
+    _earlier(tmp_path, size="0.5B", keys=keys, each=peak)
+    hardware = _scenario(tmp_path, "0.5B").hardware
+    assert (hardware.earlier_runs, hardware.memory_factor) == (1, approx(1))
+
+
+def test_without_cuda_graphs_a_later_peak_counts(tmp_path):
+    keys = {"parallel__recompute": "selective"}
+    planned = predict(_scenario(tmp_path, **keys)).memory.total
+
+    def peak(step):
+        return {"perf/max_memory_allocated_gb": planned * (1.2 if step > 1 else 1)}
+
+    _earlier(tmp_path, keys=keys, each=peak)
+    assert _scenario(tmp_path).hardware.memory_factor == approx(1.2)

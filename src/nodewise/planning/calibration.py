@@ -11,7 +11,8 @@ from nodewise.config.schema import Config
 from nodewise.errors import UserError
 from nodewise.models.architecture import Architecture
 from nodewise.planning.hardware import Survey, hardware_of
-from nodewise.planning.layouts import predict
+from nodewise.planning.layouts import Prediction, predict
+from nodewise.planning.memory import may_record_graphs
 from nodewise.planning.scenario import Lengths, Scenario
 from nodewise.planning.setup import UNTIMED_STEPS, Setup, lengths_of, read_setup
 from nodewise.specs.run import RunSpec
@@ -20,6 +21,7 @@ from nodewise.storage.run_folder import RunFolder
 
 _MOST_RUNS = 24
 _WINDOW = 2**15
+_PEAK = "perf/max_memory_allocated_gb"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class _Earlier:
     survey: Survey
     setup: Setup | None
     steps: list[dict[str, Any]]
+    first_step: dict[str, Any] | None
 
 
 def scenario_of(run: RunSpec) -> Scenario:
@@ -45,7 +48,7 @@ def calibrated(model: Architecture, config: Config, lengths: Lengths | None = No
     hardware = hardware_of(config.cluster, [run.survey for run in earlier])
     scenario = Scenario(model, config, _lengths(config, lengths, earlier), hardware)
     past = [
-        (then, run.steps)
+        (then, run)
         for run in earlier
         if run.setup and run.steps and run.steps[0]["step"] > run.setup.after_step + UNTIMED_STEPS
         if (then := as_it_ran(run.setup, run.survey, run.steps)).hardware.is_known
@@ -81,11 +84,11 @@ def as_it_ran(setup: Setup, survey: Survey | None, steps: list[dict[str, Any]]) 
     return Scenario(setup.model, setup.config, setup.lengths_in(steps), hardware)
 
 
-def _errors(scenario: Scenario, steps: list[dict[str, Any]]) -> dict[str, float]:
+def _errors(scenario: Scenario, run: _Earlier) -> dict[str, float]:
     """Measured over predicted. Waiting is left out, so a straggler or a bad link spoils nothing."""
 
     def median(key: str) -> float:
-        return statistics.median(step[key] for step in steps)
+        return statistics.median(step[key] for step in run.steps)
 
     predicted = predict(scenario)
     seconds = predicted.seconds
@@ -94,10 +97,23 @@ def _errors(scenario: Scenario, steps: list[dict[str, Any]]) -> dict[str, float]
         "compute": max(busy / 4, busy - seconds["tensor_traffic"])
         / (seconds["compute"] + seconds["optimizer"]),
     }
-    # An evaluation that generates fills spare memory with its cache, and may have set the peak.
-    if not scenario.config.eval_tokens:
-        errors["memory"] = median("perf/max_memory_allocated_gb") / predicted.memory.total
+    if memory := _memory_error(scenario, predicted, run):
+        errors["memory"] = memory
     return errors | ({"gen": median("timing_s/gen") / seconds["gen"]} if scenario.is_grpo else {})
+
+
+def _memory_error(scenario: Scenario, predicted: Prediction, run: _Earlier) -> float | None:
+    """What a run took only because it was spare says nothing of what another needs."""
+    memory = predicted.memory
+    # An evaluation that generates fills spare memory with its cache.
+    if scenario.config.eval_tokens:
+        return None
+    if not may_record_graphs(scenario, predicted.layout):
+        return float(statistics.median(step[_PEAK] for step in run.steps) / memory.total)
+    # So do CUDA graphs, from the second update on.
+    if run.first_step and scenario.config.updates_per_step == 1:
+        return float(run.first_step[_PEAK] / (memory.total - memory.parts.get("graphs", 0)))
+    return None
 
 
 def _lengths(config: Config, given: Lengths | None, earlier: list[_Earlier]) -> Lengths:
@@ -140,4 +156,5 @@ def _earlier_runs(config: Config) -> Iterator[_Earlier]:
             if is_here and survey["format_version"] == 1:
                 setup = setup if setup and setup.model else None
                 steps = setup.timed_steps(folder, _WINDOW) if setup else []
-                yield _Earlier(is_own, survey, setup, steps)
+                first = setup.first_step(folder) if setup and steps else None
+                yield _Earlier(is_own, survey, setup, steps, first)

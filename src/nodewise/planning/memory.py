@@ -149,15 +149,22 @@ def _in_flight(layout: Layout, stage: int) -> float:
     return min(layout.micro_batches, ahead / chunks)
 
 
-def _wants_graphs(scenario: Scenario, layout: Layout) -> bool:
+def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
+    """Even if ordinary packs are too long to gain by it, one short pack is recorded."""
     config = scenario.config
-    tokens = layout.micro_batch_size * scenario.samples.mean
-    overlaps = config.parallel.overlap and layout.data > 1
     return (
         config.train.cuda_graphs
         and not (scenario.hardware.is_cpu or config.train.last_layers)
         and (scenario.element, config.parallel.recompute) == (2, "none")
         and layout.tensor == layout.pipeline == 1
+    )
+
+
+def _wants_graphs(scenario: Scenario, layout: Layout) -> bool:
+    tokens = layout.micro_batch_size * scenario.samples.mean
+    overlaps = scenario.config.parallel.overlap and layout.data > 1
+    return (
+        may_record_graphs(scenario, layout)
         and layout.micro_batches > 2 * overlaps
         and tokens * scenario.model.layer_weights < _HOST_BOUND
     )

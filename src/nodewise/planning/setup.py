@@ -1,5 +1,7 @@
 """`train/setup.json`: what a run's latest steps were made with, to set them beside a prediction."""
 
+import itertools
+import json
 import statistics
 from dataclasses import replace
 from typing import Any
@@ -40,6 +42,12 @@ class Setup(BaseModel):
         """The latest, and without the warm-up unless there are no others."""
         steps = [s for s in last_lines(folder.metrics, window) if s["step"] > self.after_step]
         return [s for s in steps if s["step"] > self.after_step + UNTIMED_STEPS] or steps[-1:]
+
+    def first_step(self, folder: RunFolder) -> dict[str, Any] | None:
+        with folder.metrics.open("rb") as file:
+            line = next(itertools.islice(file, self.after_step, None), b"")
+        step = json.loads(line) if line.endswith(b"\n") else None
+        return step if step and step["step"] == self.after_step + 1 else None
 
     def lengths_in(self, steps: list[dict[str, Any]]) -> Lengths:
         """With the answers that GRPO gave in these steps."""
