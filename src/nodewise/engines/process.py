@@ -2,11 +2,13 @@
 
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 from nodewise.launch.lifetime import die_with_parent
 
@@ -19,6 +21,20 @@ def interpreter(given: str | None) -> str:
     return os.path.expanduser(given or sys.executable)  # noqa: PTH111
 
 
+def activated(python: str, variables: dict[str, str]) -> dict[str, str]:
+    """Trainers compile with the `python3` and `ninja` on PATH, which must be their environment's.
+
+    A system's own folder is not put first, where it would hide the compilers of a site's modules.
+    """
+    path = variables.get("PATH", os.defpath)
+    own, found = (Path(shutil.which(name, path=path) or name) for name in (python, "python3"))
+    folder = own.absolute().parent
+    is_environment = any((folder.parent / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
+    if not is_environment or found.parent == folder:
+        return variables
+    return variables | {"PATH": f"{folder}{os.pathsep}{path}"}
+
+
 class Process:
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
         def prepare() -> None:
@@ -27,7 +43,7 @@ class Process:
 
         self._process = subprocess.Popen(
             command,
-            env=_QUIET | variables,
+            env=_QUIET | activated(command[0], variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             # Text mode also ends a line at the carriage return of a progress bar.
