@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pytest
 from pytest import approx
 
 from nodewise.planning.calibration import calibrated
 from nodewise.planning.layouts import predict
 from nodewise.planning.review import layout_warnings
+from nodewise.planning.setup import PEAK, read_setup
+from nodewise.storage.files import read_lines, write_json, write_lines
 from tests.support import made_runs
 from tests.support.made_runs import made_run
 
@@ -33,7 +37,7 @@ def test_an_earlier_run_corrects_the_compute_but_its_waiting_does_not(tmp_path):
 
 def test_memory_is_corrected_upwards(tmp_path):
     planned = predict(_scenario(tmp_path)).memory.total
-    _earlier(tmp_path, **{"perf/max_memory_allocated_gb": 1.1 * planned})
+    _earlier(tmp_path, **{PEAK: 1.1 * planned})
     assert predict(_scenario(tmp_path)).memory.total == approx(1.1 * planned)
 
 
@@ -64,7 +68,7 @@ def test_the_device_and_the_links_are_those_that_preflight_found(tmp_path):
 
 
 def test_a_peak_that_may_be_an_evaluations_corrects_nothing(tmp_path):
-    _earlier(tmp_path, keys={"train__method": "sft"}, **{"perf/max_memory_allocated_gb": 300})
+    _earlier(tmp_path, keys={"train__method": "sft"}, **{PEAK: 300})
     assert _scenario(tmp_path).hardware.memory_factor == 1
 
 
@@ -91,15 +95,15 @@ def test_memory_is_warned_of_only_on_a_device_that_is_known(tmp_path):
     assert list(layout_warnings(_scenario(tmp_path, cluster__device="h100"))) == []
 
 
-@pytest.mark.parametrize("micro", [4, 20])
-def test_spare_memory_that_cuda_graphs_took_corrects_nothing(micro, tmp_path):
+@pytest.mark.parametrize(("micro", "last_layers"), [(4, None), (20, None), (20, 24)])
+def test_spare_memory_that_cuda_graphs_took_corrects_nothing(micro, last_layers, tmp_path):
     """On an H100, a corpus's short last window was recorded, and 36.6 GiB became 60.1."""
     keys = {"train__micro_batch_size": micro, "train__global_batch_size": 40}
-    keys |= {"data__max_length": 1024}
+    keys |= {"data__max_length": 1024, "train__last_layers": last_layers}
     needed = predict(_scenario(tmp_path, "0.5B", train__cuda_graphs=False, **keys)).memory.total
 
     def peak(step):
-        return {"perf/max_memory_allocated_gb": needed * (1.64 if step > 1 else 1)}
+        return {PEAK: needed * (1.64 if step > 1 else 1)}
 
     _earlier(tmp_path, size="0.5B", keys=keys, each=peak)
     hardware = _scenario(tmp_path, "0.5B").hardware
@@ -111,7 +115,41 @@ def test_without_cuda_graphs_a_later_peak_counts(tmp_path):
     planned = predict(_scenario(tmp_path, **keys)).memory.total
 
     def peak(step):
-        return {"perf/max_memory_allocated_gb": planned * (1.2 if step > 1 else 1)}
+        return {PEAK: planned * (1.2 if step > 1 else 1)}
 
     _earlier(tmp_path, keys=keys, each=peak)
     assert _scenario(tmp_path).hardware.memory_factor == approx(1.2)
+
+
+def test_a_first_step_of_short_samples_cancels_no_other_runs_correction(tmp_path):
+    plain = {"parallel__recompute": "selective"}
+    planned = predict(_scenario(tmp_path, **plain)).memory.total
+    _earlier(tmp_path, keys=plain, **{PEAK: 1.2 * planned})
+    config = made_runs.config(tmp_path, name="sft", train__method="sft", eval__max_new_tokens=0)
+    folder = made_run(config, {"compute": 1, "optimizer": 0.1, "wait": 0}, **{PEAK: planned / 2})
+    setup = read_setup(folder)
+    setup.lengths = replace(setup.lengths, mean=setup.lengths.longest / 4)
+    write_json(folder.setup, setup.model_dump(mode="json"))
+    hardware = _scenario(tmp_path).hardware
+    assert (hardware.earlier_runs, hardware.memory_factor) == (2, approx(1.2))
+
+
+def test_a_first_step_of_grpo_corrects_no_memory(tmp_path):
+    """Its answers were of other lengths, and its cache may have filled a larger device."""
+    keys = {"train__method": "grpo", "eval__max_new_tokens": 0}
+    config = made_runs.config(tmp_path, "0.5B", name="earlier", **keys)
+    answers = {"rollout/length": 50, "rollout/max_length": 100, PEAK: 111.4}
+    made_run(config, {"gen": 1, "compute": 1, "optimizer": 0.1, "wait": 0}, **answers)
+    hardware = _scenario(tmp_path, "0.5B", **keys).hardware
+    assert (hardware.earlier_runs, hardware.memory_factor) == (1, 1)
+
+
+@pytest.mark.parametrize("first", [b"\0" * 50, b"7", b'{"step": 1}'])
+def test_a_damaged_first_step_costs_only_the_correction_of_memory(first, tmp_path):
+    folder = _earlier(tmp_path, device="NVIDIA A30")
+    last = read_lines(folder.metrics)[-1]
+    write_lines(folder.metrics, [last | {"step": step} for step in range(2, 400)])
+    folder.metrics.write_bytes(first + b"\n" + folder.metrics.read_bytes())
+    hardware = _scenario(tmp_path).hardware
+    assert "A30" in hardware.device.name.upper()
+    assert (hardware.earlier_runs, hardware.memory_factor) == (1, 1)

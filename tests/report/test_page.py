@@ -1,5 +1,7 @@
 """The reports of real runs, sweeps and scaling studies are opened in `tests/cluster`."""
 
+import pytest
+
 from nodewise.report.page import write_report
 from nodewise.storage.files import read_json, write_json, write_lines
 from tests.support import browser, made_runs
@@ -37,3 +39,10 @@ def test_a_long_run_makes_no_larger_a_page(tmp_path):
 def test_a_report_that_cannot_be_made_is_a_warning(tmp_path):
     write_lines((folder := _run(tmp_path)).metrics, [{"step": 3}])
     assert "could not be written" in write_report(folder)
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_a_peak_that_may_hold_cuda_graphs_is_said_to(recompute, tmp_path):
+    folder = made_run(made_runs.config(tmp_path, parallel__recompute=recompute), SECONDS)
+    write_report(folder)
+    assert ("may include CUDA graphs" in folder.report.read_text()) == (recompute == "none")

@@ -14,14 +14,13 @@ from nodewise.planning.hardware import Survey, hardware_of
 from nodewise.planning.layouts import Prediction, predict
 from nodewise.planning.memory import may_record_graphs
 from nodewise.planning.scenario import Lengths, Scenario
-from nodewise.planning.setup import UNTIMED_STEPS, Setup, lengths_of, read_setup
+from nodewise.planning.setup import PEAK, UNTIMED_STEPS, Setup, lengths_of, read_setup
 from nodewise.specs.run import RunSpec
 from nodewise.storage.files import read_json
 from nodewise.storage.run_folder import RunFolder
 
 _MOST_RUNS = 24
 _WINDOW = 2**15
-_PEAK = "perf/max_memory_allocated_gb"
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class _Earlier:
     survey: Survey
     setup: Setup | None
     steps: list[dict[str, Any]]
-    first_step: dict[str, Any] | None
+    first_peak: float | None
 
 
 def scenario_of(run: RunSpec) -> Scenario:
@@ -109,10 +108,10 @@ def _memory_error(scenario: Scenario, predicted: Prediction, run: _Earlier) -> f
     if scenario.config.eval_tokens:
         return None
     if not may_record_graphs(scenario, predicted.layout):
-        return float(statistics.median(step[_PEAK] for step in run.steps) / memory.total)
-    # So do CUDA graphs, from the second update on.
-    if run.first_step and scenario.config.updates_per_step == 1:
-        return float(run.first_step[_PEAK] / (memory.total - memory.parts.get("graphs", 0)))
+        return float(statistics.median(step[PEAK] for step in run.steps) / memory.total)
+    # So do CUDA graphs, from the second step on. The first stands for all only if all are alike.
+    if run.first_peak and scenario.is_even:
+        return run.first_peak / (memory.total - memory.parts.get("graphs", 0))
     return None
 
 
@@ -156,5 +155,5 @@ def _earlier_runs(config: Config) -> Iterator[_Earlier]:
             if is_here and survey["format_version"] == 1:
                 setup = setup if setup and setup.model else None
                 steps = setup.timed_steps(folder, _WINDOW) if setup else []
-                first = setup.first_step(folder) if setup and steps else None
+                first = setup.first_peak(folder) if setup and steps else None
                 yield _Earlier(is_own, survey, setup, steps, first)

@@ -151,10 +151,11 @@ def _in_flight(layout: Layout, stage: int) -> float:
 
 def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
     """Even if ordinary packs are too long to gain by it, one short pack is recorded."""
-    config = scenario.config
+    config, layers = scenario.config, scenario.model.num_hidden_layers
     return (
         config.train.cuda_graphs
-        and not (scenario.hardware.is_cpu or config.train.last_layers)
+        and not scenario.hardware.is_cpu
+        and (config.train.last_layers or layers) == layers
         and (scenario.element, config.parallel.recompute) == (2, "none")
         and layout.tensor == layout.pipeline == 1
     )

@@ -17,6 +17,7 @@ from nodewise.storage.files import last_lines, read_json, write_json
 from nodewise.storage.run_folder import RunFolder
 
 UNTIMED_STEPS = 2
+PEAK = "perf/max_memory_allocated_gb"
 _SAMPLES_READ = 1000
 # Nothing else of the cluster affects a step, and some of it is secret.
 _CLUSTER_KEYS = {
@@ -43,11 +44,15 @@ class Setup(BaseModel):
         steps = [s for s in last_lines(folder.metrics, window) if s["step"] > self.after_step]
         return [s for s in steps if s["step"] > self.after_step + UNTIMED_STEPS] or steps[-1:]
 
-    def first_step(self, folder: RunFolder) -> dict[str, Any] | None:
+    def first_peak(self, folder: RunFolder) -> float | None:
+        """The memory of the first step under these settings, unless its record is damaged."""
         with folder.metrics.open("rb") as file:
             line = next(itertools.islice(file, self.after_step, None), b"")
-        step = json.loads(line) if line.endswith(b"\n") else None
-        return step if step and step["step"] == self.after_step + 1 else None
+        try:
+            step = json.loads(line)
+            return float(step[PEAK]) if step["step"] == self.after_step + 1 else None
+        except (ValueError, TypeError, KeyError):
+            return None
 
     def lengths_in(self, steps: list[dict[str, Any]]) -> Lengths:
         """With the answers that GRPO gave in these steps."""

@@ -6,6 +6,7 @@ from typing import Any
 from nodewise.diagnosis.explanation import explain
 from nodewise.diagnosis.observation import Observation, observe_run
 from nodewise.planning.layouts import predict
+from nodewise.planning.memory import may_record_graphs
 from nodewise.report import charts
 from nodewise.report.section import Section
 from nodewise.storage.files import read_json, read_lines
@@ -60,14 +61,16 @@ def _pace(run: Observation) -> Iterator[str]:
     if run.scenario is None:
         yield f"{speed:,.0f} tokens/s, on {run.devices} device(s) with {run.framework}."
         return
-    hardware, mfu = run.scenario.hardware, run.mean("perf/mfu")
+    hardware, mfu, planned = run.scenario.hardware, run.mean("perf/mfu"), predict(run.scenario)
     device = hardware.device.name if hardware.is_known else "device"
     yield (
         f"{speed:,.0f} tokens/s{f', {mfu:.0%} MFU' if mfu else ''},"
-        f" on {run.devices} x {device} at {predict(run.scenario)}."
+        f" on {run.devices} x {device} at {planned}."
     )
     if run.scenario.config.eval_tokens and not hardware.is_cpu:
         yield "The measured peak of memory may be evaluation's, whose cache takes what is spare."
+    elif may_record_graphs(run.scenario, planned.layout):
+        yield "The measured peak of memory may include CUDA graphs, which take what is spare."
     if not hardware.knows_memory:
         yield "The planner has only round figures for this device, so its prediction is rough."
 
