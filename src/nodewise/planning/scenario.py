@@ -112,7 +112,7 @@ class Scenario:
 
     def link(self, size: int, stride: int) -> Link:
         """For groups of `size` ranks, `stride` apart, that all communicate at once."""
-        counts, hardware = self.config.cluster.ranks_per_node, self.hardware
+        counts, hardware = set(self.config.cluster.ranks_per_node), self.hardware
         if all(count % (size * stride) == 0 for count in counts):
             return hardware.inside
         sharing = min(max(counts), stride)
