@@ -89,7 +89,11 @@ def test_a_sweep_over_the_micro_batch_runs_on_llamafactory(lab):
     finish(_snakemake(lab, values, "sweep"))
 
     sweep = folder_of(values).sweep
-    assert {trial.state for trial in read_trials(sweep)} == {"COMPLETE"}
+    small, large = sorted(read_trials(sweep), key=lambda t: t.point["train.micro_batch_size"])
+    assert large.state == "COMPLETE"
+    # Whether the slower is slow enough to be pruned depends on the machine.
+    is_pruned = small.state == "PRUNED" and 0 < small.value < 0.7 * large.value
+    assert small.state == "COMPLETE" or is_pruned
     assert loader.load([lab.config(values), sweep.best]).train.micro_batch_size == 8
 
 

@@ -22,7 +22,7 @@ def _stand_in_for_gsm8k(folder):
 
 @pytest.mark.slow
 def test_the_tasks_run_as_submitted_in_a_job_of_their_own_and_on_a_bare_host(lab, tmp_path):
-    own, kept = harness.write_tasks(lab.home / "own"), harness.write_tasks(tmp_path / "own")
+    own, kept = harness.write_tasks(lab.home / "picks"), harness.write_tasks(tmp_path / "own")
     _stand_in_for_gsm8k(lab.home / "openai" / "gsm8k")
     values = lab.tiny_run("tasks", train__steps=3, eval__task_limit=3)
     values |= {"eval.tasks": ["gsm8k", str(own / "pick.yaml")]}
