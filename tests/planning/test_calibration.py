@@ -37,7 +37,7 @@ def test_an_earlier_run_corrects_the_compute_but_its_waiting_does_not(tmp_path):
 
 def test_memory_is_corrected_upwards(tmp_path):
     planned = predict(_scenario(tmp_path)).memory.total
-    _earlier(tmp_path, **{PEAK: 1.1 * planned})
+    _earlier(tmp_path, **{"perf/max_memory_allocated_gb": 1.1 * planned})
     assert predict(_scenario(tmp_path)).memory.total == approx(1.1 * planned)
 
 
@@ -68,7 +68,7 @@ def test_the_device_and_the_links_are_those_that_preflight_found(tmp_path):
 
 
 def test_a_peak_that_may_be_an_evaluations_corrects_nothing(tmp_path):
-    _earlier(tmp_path, keys={"train__method": "sft"}, **{PEAK: 300})
+    _earlier(tmp_path, keys={"train__method": "sft"}, **{"perf/max_memory_allocated_gb": 300})
     assert _scenario(tmp_path).hardware.memory_factor == 1
 
 

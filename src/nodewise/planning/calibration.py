@@ -29,7 +29,7 @@ class _Earlier:
     survey: Survey
     setup: Setup | None
     steps: list[dict[str, Any]]
-    first_peak: float | None
+    folder: RunFolder
 
 
 def scenario_of(run: RunSpec) -> Scenario:
@@ -110,8 +110,8 @@ def _memory_error(scenario: Scenario, predicted: Prediction, run: _Earlier) -> f
     if not may_record_graphs(scenario, predicted.layout):
         return float(statistics.median(step[PEAK] for step in run.steps) / memory.total)
     # So do CUDA graphs, from the second step on. The first stands for all only if all are alike.
-    if run.first_peak and scenario.is_even:
-        return run.first_peak / (memory.total - memory.parts.get("graphs", 0))
+    if scenario.is_even and run.setup and (peak := run.setup.first_peak(run.folder)):
+        return peak / (memory.total - memory.parts.get("graphs", 0))
     return None
 
 
@@ -155,5 +155,4 @@ def _earlier_runs(config: Config) -> Iterator[_Earlier]:
             if is_here and survey["format_version"] == 1:
                 setup = setup if setup and setup.model else None
                 steps = setup.timed_steps(folder, _WINDOW) if setup else []
-                first = setup.first_peak(folder) if setup and steps else None
-                yield _Earlier(is_own, survey, setup, steps, first)
+                yield _Earlier(is_own, survey, setup, steps, folder)

@@ -46,12 +46,11 @@ class Setup(BaseModel):
 
     def first_peak(self, folder: RunFolder) -> float | None:
         """The memory of the first step under these settings, unless its record is damaged."""
-        with folder.metrics.open("rb") as file:
-            line = next(itertools.islice(file, self.after_step, None), b"")
         try:
-            step = json.loads(line)
+            with folder.metrics.open("rb") as file:
+                step = json.loads(next(itertools.islice(file, self.after_step, None), b""))
             return float(step[PEAK]) if step["step"] == self.after_step + 1 else None
-        except (ValueError, TypeError, KeyError):
+        except (OSError, ValueError, TypeError, KeyError):
             return None
 
     def lengths_in(self, steps: list[dict[str, Any]]) -> Lengths:
