@@ -8,8 +8,8 @@ demo: setup
 
 # The cluster's tests mind the clock, so they get the machine to themselves.
 test: setup
-	$(BIN)/pytest -m "not slow and not engines" --ignore tests/cluster -n 2 --dist loadfile
-	$(BIN)/pytest -m "not slow and not engines" tests/cluster
+	$(BIN)/pytest -m "not slow and not engines" --ignore tests/lab -n 2 --dist loadfile
+	$(BIN)/pytest -m "not slow and not engines" tests/lab
 
 test-slow: setup
 	$(BIN)/pytest -m slow

@@ -1,4 +1,4 @@
-from nodewise.pipeline.controller import Controller
+from nodewise.workflow.submit.controller import Controller
 
 controller = Controller.of(workflow, config)
 

@@ -35,14 +35,14 @@ def _prompts(work: Rollouts, step: int) -> list[list[int]]:
 
 def nodewise(work: Rollouts, **settings: float) -> Measurement:
     from benchmarks import ours
+    from nodewise.core.specs.run import RewardSpec
+    from nodewise.data.rewards.scorer import Scorer
     from nodewise.data.samples import Question
-    from nodewise.grpo.reference import Reference
-    from nodewise.grpo.steps import Grpo
-    from nodewise.rewards.scorer import Scorer
-    from nodewise.rollout.collect import Collector
-    from nodewise.rollout.decoder import Decoder
-    from nodewise.rollout.interface import Sampling
-    from nodewise.specs.run import RewardSpec
+    from nodewise.trainer.methods.grpo.steps import Grpo
+    from nodewise.trainer.methods.reference import Reference
+    from nodewise.trainer.rollout.collect import Collector
+    from nodewise.trainer.rollout.decoder import Decoder
+    from nodewise.trainer.rollout.interface import Sampling
 
     sizes = {"global_batch_size": work.prompts, "micro_batch_size": work.micro_batch_size}
     config = ours.config_of(
@@ -87,7 +87,7 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
 
 def _seconds_a_token(decoder: Any, work: Rollouts) -> float:
     """Long answers less short ones, which leaves the prefill and the scoring out."""
-    from nodewise.rollout.interface import Request
+    from nodewise.trainer.rollout.interface import Request
 
     def seconds(tokens: int) -> float:
         prompts = [prompt for prompt in _prompts(work, 0) for _ in range(GROUP_SIZE)]

@@ -8,13 +8,13 @@ import tempfile
 import time
 from typing import Any
 
-from nodewise.config import loader
-from nodewise.config.schema import Config
-from nodewise.pipeline.code import ROOT
-from nodewise.rewards.graders import gsm8k
-from nodewise.sources import demo
-from nodewise.storage.files import read_json, read_lines
-from nodewise.storage.run_folder import RunFolder
+from nodewise.core.config import loader
+from nodewise.core.config.schema import Config
+from nodewise.core.storage.files import read_json, read_lines
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data.rewards.graders import gsm8k
+from nodewise.data.sources import demo
+from nodewise.workflow.plan.code_snapshot import ROOT
 
 CONFIG = ROOT / "config" / "grpo-demo.yaml"
 # By step: the accuracy, and the share of answers with no number in them.

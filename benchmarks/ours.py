@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import MICRO_BATCHES, NO_TARGET, WARM_UP_STEPS, Measurement, Row, Workload
-from nodewise.config.schema import Config
+from nodewise.core.config.schema import Config
 from nodewise.data.samples import IGNORE, Sample
-from nodewise.models.architecture import read_architecture
+from nodewise.models.hf_config import read_architecture
 from nodewise.models.layout import layout_of
-from nodewise.training import runtime
-from nodewise.training.model import Model
-from nodewise.training.supervised import Supervised
-from nodewise.training.trainer import Trainer
+from nodewise.trainer import distributed
+from nodewise.trainer.methods.supervised import Supervised
+from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.step import Trainer
 
 
 def config_of(**sections: Mapping[str, object]) -> Config:
@@ -28,9 +28,9 @@ def config_of(**sections: Mapping[str, object]) -> Config:
 @contextlib.contextmanager
 def random_trainer(folder: Path, config: Config, steps: int) -> Iterator[Trainer]:
     architecture = read_architecture(folder / "config.json")
-    device = runtime.claim_device("cuda" if torch.cuda.is_available() else "cpu")
-    with runtime.alone(device):
-        runtime.arrange(layout := layout_of(config, architecture))
+    device = distributed.claim_device("cuda" if torch.cuda.is_available() else "cpu")
+    with distributed.alone(device):
+        distributed.arrange(layout := layout_of(config, architecture))
         model = Model(architecture, layout, torch.bfloat16, device)
         for name, weight in model.chunks[0].named_parameters():
             if "norm" not in name:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.processes import fresh_processes
-from nodewise.config.schema import Config
-from nodewise.models.architecture import read_architecture
-from nodewise.planning.hardware import hardware_of
-from nodewise.planning.layouts import predict
-from nodewise.planning.scenario import Lengths, Scenario
+from nodewise.analysis.estimate.hardware import hardware_of
+from nodewise.analysis.estimate.layouts import predict
+from nodewise.analysis.estimate.scenario import Lengths, Scenario
+from nodewise.core.config.schema import Config
+from nodewise.models.hf_config import read_architecture
 
 _FIELDS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size"),
@@ -51,7 +51,7 @@ def _measure(folder: Path, config: Config) -> Measured | None:
 
     from benchmarks.ours import random_trainer
     from nodewise.data.samples import Sample
-    from nodewise.training.supervised import Supervised
+    from nodewise.trainer.methods.supervised import Supervised
 
     size = (config.train.global_batch_size, config.data.max_length + 1)
     ids = np.random.default_rng(0).integers(

@@ -48,9 +48,9 @@ def _part(name: str, *arguments: object) -> list[object]:
 
 
 def with_nodewise(rows: str, scratch: str) -> None:
-    from nodewise.config.schema import Config
-    from nodewise.data.preprocess import preprocess
-    from nodewise.pipeline.inputs import resolve_inputs
+    from nodewise.core.config.schema import Config
+    from nodewise.data.preprocessing.build import preprocess
+    from nodewise.workflow.plan.inputs import resolve_inputs
 
     data = {"train": rows, "valid": rows, "max_length": 1024}
     config = Config(model={"path": TOKENIZER}, data=data, results_dir=scratch)
@@ -73,9 +73,9 @@ def with_datasets(rows: str, scratch: str, processes: str) -> None:
 
 
 def random_model(config: str, target: str) -> None:
-    from nodewise.checkpoints.convert import to_huggingface
-    from nodewise.checkpoints.huggingface import RandomWeights
-    from nodewise.models.architecture import read_architecture
+    from nodewise.models.checkpoints.convert import to_huggingface
+    from nodewise.models.checkpoints.huggingface import RandomWeights
+    from nodewise.models.hf_config import read_architecture
 
     model = read_architecture(Path(config) / "config.json")
     Path(target).mkdir()

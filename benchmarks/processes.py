@@ -5,7 +5,7 @@ import multiprocessing
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-from nodewise.ranks.noise import quieten
+from nodewise.trainer.entrypoints.silence_warnings import quieten
 
 
 def _import(module: str) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from nodewise.config.schema import Config
-from nodewise.models.architecture import Architecture, Rope
-from nodewise.planning.hardware import hardware_of
-from nodewise.planning.layouts import predict
-from nodewise.planning.scenario import Lengths, Scenario
+from nodewise.analysis.estimate.hardware import hardware_of
+from nodewise.analysis.estimate.layouts import predict
+from nodewise.analysis.estimate.scenario import Lengths, Scenario
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture, Rope
 
 _PER_NODE = 8
 

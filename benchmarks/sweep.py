@@ -7,11 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nodewise.config import loader
-from nodewise.pipeline.job import Job
-from nodewise.pipeline.make_plan import make_plan
-from nodewise.tuning.records import Trial, read_study, read_trials
-from nodewise.tuning.trial import TrialRun
+from nodewise.analysis.study_records import Trial, read_study, read_trials
+from nodewise.core.config import loader
+from nodewise.workflow.jobs.job import Job
+from nodewise.workflow.plan.make_plan import make_plan
+from nodewise.workflow.sweeps.trial import TrialRun
 
 
 def _describe(trial: Trial) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.processes import fresh_processes
 from benchmarks.workloads import Measurement, Rollouts, Workload
-from nodewise.ranks.noise import quieten
+from nodewise.trainer.entrypoints.silence_warnings import quieten
 
 Work = Workload | Rollouts
 

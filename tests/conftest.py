@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from nodewise.ranks.noise import quieten
-from nodewise.tracking.ledger import NO_TELEMETRY
+from nodewise.analysis.tracking.sent import NO_TELEMETRY
+from nodewise.trainer.entrypoints.silence_warnings import quieten
 
 quieten()
 os.environ.update(NO_TELEMETRY, HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")

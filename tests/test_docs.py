@@ -1,4 +1,4 @@
-"""The manual names only what exists. cluster/test_install.py runs the README's commands."""
+"""The manual names only what exists. lab/test_install.py runs the README's commands."""
 
 import ast
 import importlib.util
@@ -10,8 +10,8 @@ import typer
 from snakemake.cli import get_argument_parser
 
 from nodewise.cli.app import app
-from nodewise.config import loader
-from nodewise.config.schema import KEYS, SECTIONS
+from nodewise.core.config import loader
+from nodewise.core.config.schema import KEYS, SECTIONS
 from tests.support import manual
 from tests.support.needs import CHECKOUT
 

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from nodewise.data.preprocess import preprocess
-from nodewise.pipeline.inputs import resolve_inputs
+from nodewise.data.preprocessing.build import preprocess
+from nodewise.workflow.plan.inputs import resolve_inputs
 from tests.support import runs, tiny
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from nodewise.data.indexed import IndexedReader
+from nodewise.data.indexed_dataset import IndexedReader
 
 CHAT = [
     {"role": "user", "content": "One?"},

@@ -9,10 +9,10 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from transformers import AutoModelForCausalLM
 
-from nodewise.data.order import Order, whole_weights
+from nodewise.data.sampler import Order, whole_weights
 from nodewise.data.samples import Samples
 from nodewise.errors import UserError
-from nodewise.pipeline.checks import check_inputs
+from nodewise.workflow.plan.checks import check_inputs
 from tests.support import reference, runs, tiny
 
 EOS = 257

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from nodewise.data.holdout import held_out_of
+from nodewise.data.preprocessing.holdout import held_out_of
 from nodewise.errors import UserError
 from tests.support import tiny
 from tests.support.rows import read_rows

@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from nodewise.data import json_files, limits, tables
+from nodewise.data.readers import csv_files, json_files, limits
 from nodewise.errors import UserError
 from tests.support.rows import read_rows
 
@@ -70,7 +70,7 @@ def _pairs(path):
 
 @pytest.fixture(params=[5, 2**20])
 def draws(request, monkeypatch):
-    for module in (json_files, tables):
+    for module in (json_files, csv_files):
         monkeypatch.setattr(module, "_BLOCK_CHARACTERS", request.param)
     return map(random.Random, range(250))
 

@@ -3,8 +3,8 @@ import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from transformers import AutoTokenizer
 
-from nodewise.data.indexed import IndexedReader, write_index
-from nodewise.data.order import Order
+from nodewise.data.indexed_dataset import IndexedReader, write_index
+from nodewise.data.sampler import Order
 from nodewise.data.samples import IGNORE, Samples
 from nodewise.errors import UserError
 from tests.data.reading import CHAT, trained_text

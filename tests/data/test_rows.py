@@ -4,8 +4,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from nodewise.data import json_files
-from nodewise.data.holdout import held_out_of
+from nodewise.data.preprocessing.holdout import held_out_of
+from nodewise.data.readers import json_files
 from nodewise.errors import UserError
 from tests.support import tiny
 from tests.support.needs import shared

@@ -7,12 +7,12 @@ import json
 import pyarrow.parquet
 import pytest
 
-from nodewise.data.selection import selected
+from nodewise.core import hub
+from nodewise.core.storage.files import write_text
+from nodewise.data.preprocessing.selection import selected
 from nodewise.errors import UserError
-from nodewise.pipeline.checks import source_warnings
-from nodewise.pipeline.inputs import resolve_inputs
-from nodewise.sources import hub
-from nodewise.storage.files import write_text
+from nodewise.workflow.plan.checks import source_warnings
+from nodewise.workflow.plan.inputs import resolve_inputs
 from tests.support.needs import shared
 
 

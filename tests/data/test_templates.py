@@ -9,11 +9,11 @@ import pytest
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
-from nodewise.checkpoints.assets import write_assets
-from nodewise.data.indexed import IndexedReader
+from nodewise.data.indexed_dataset import IndexedReader
 from nodewise.data.samples import Samples
 from nodewise.errors import UserError
-from nodewise.pipeline.checks import check_inputs
+from nodewise.trainer.export.assets import write_assets
+from nodewise.workflow.plan.checks import check_inputs
 from tests.data.reading import CHAT, trained_text, whole_text
 from tests.support import runs, tiny
 from tests.support.needs import shared

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nodewise.launch.site import local_accelerator
+from nodewise.cluster.detect import local_accelerator
 from tests.support import tiny
 
 

@@ -6,14 +6,14 @@ from pytest import approx
 
 from nodewise.data.samples import Samples
 from nodewise.models.layout import layout_of
-from nodewise.training import runtime
-from nodewise.training.model import Model
-from nodewise.training.supervised import likelihood_loss
-from nodewise.training.trainer import Trainer
-from tests.kernels.cases import compare_all
+from nodewise.trainer import distributed
+from nodewise.trainer.methods.supervised import likelihood_loss
+from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.step import Trainer
 from tests.support import reference, runs, tiny
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
+from tests.trainer.kernels.cases import compare_all
 
 LAYOUTS = {"TP 2": layout(2), "PP 2": layout(1, 2), "DP 2": layout(1, 1, 2)}
 
@@ -111,7 +111,7 @@ def test_replayed_layers_give_the_gradients_and_losses_of_launched_ones(keys, on
 
 def _step_without_waiting(run, device):
     arrangement = layout_of(run.config, run.model.architecture)
-    runtime.arrange(arrangement)
+    distributed.arrange(arrangement)
     model = Model(run.model.architecture, arrangement, torch.bfloat16, device)
     model.load(run.model.entry / "release")
     trainer, samples = Trainer(model, run.config, 10), Samples(run.train_data.entry)

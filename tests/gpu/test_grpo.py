@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 from transformers import AutoModelForCausalLM
 
-from nodewise.rollout.interface import Sampling
+from nodewise.trainer.rollout.interface import Sampling
 from tests.support import decoding, grpo, runs
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout

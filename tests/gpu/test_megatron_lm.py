@@ -9,7 +9,7 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from pytest import approx
 
-from nodewise.storage.run_folder import RunFolder
+from nodewise.core.storage.run_folder import RunFolder
 from tests.support import runs
 from tests.support.commands import finish, start
 

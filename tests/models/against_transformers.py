@@ -7,12 +7,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from nodewise.checkpoints import proven
-from nodewise.checkpoints.huggingface import HuggingFaceWeights
-from nodewise.models.architecture import IMPLEMENTED, Architecture, read_architecture
+from nodewise.core.specs.architecture import Architecture
+from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
 from nodewise.models.families import FAMILIES
-from nodewise.models.tensors import huggingface_shapes
-from nodewise.training.rotary import frequencies
+from nodewise.models.hf_config import IMPLEMENTED, read_architecture
+from nodewise.models.weight_map import huggingface_shapes
+from nodewise.trainer.export import verified_convert
+from nodewise.trainer.model.rotary import frequencies
 from tests.support import tiny
 
 # These do not change the logits of a sequence that is no longer than `sliding_window`.
@@ -61,10 +62,10 @@ def check_conversion(name, folder, device, **settings):
         folder / "b",
     )
     model = read_architecture(source / "config.json")
-    proven.import_model(HuggingFaceWeights(source, model), model, source, mcore, device)
+    verified_convert.import_model(HuggingFaceWeights(source, model), model, source, mcore, device)
     back.mkdir()
-    proven.export_model(mcore / "release", model, source, back, device)
+    verified_convert.export_model(mcore / "release", model, source, back, device)
     for made in (mcore, back):
-        assert json.loads((made / proven.PROOF).read_text())["logit_difference"] < 1e-5
+        assert json.loads((made / verified_convert.PROOF).read_text())["logit_difference"] < 1e-5
     files = (load_file(own / "model.safetensors") for own in (source, back))
     torch.testing.assert_close(*files, rtol=0, atol=0)

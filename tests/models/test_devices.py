@@ -1,6 +1,6 @@
 import pytest
 
-from nodewise.models.devices import DEVICES, recognise
+from nodewise.core.config.devices import DEVICES, recognise
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from nodewise.errors import NodewiseError
 from nodewise.models.families import FAMILIES, Family
-from nodewise.training import runtime
+from nodewise.trainer import distributed
 from tests.models.against_transformers import check_config, check_conversion
 from tests.support import tiny
 from tests.support.needs import CHECKOUT
@@ -21,7 +21,7 @@ def test_config_json_is_read_as_transformers_reads_it(name, tmp_path):
 
 
 def _convert_all(folder, device):
-    runtime.leave()
+    distributed.leave()
     # The others are converted at every layout by the tests of checkpoints.
     for name in FAMILIES.keys() - tiny.FAMILIES.keys():
         check_conversion(name, folder / name, device)
@@ -34,7 +34,7 @@ def test_logits_agree_and_weights_come_back(tmp_path):
 
 
 def _follow_the_manual(folder, device):
-    runtime.leave()
+    distributed.leave()
     entry = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/extending.md").read_text(), re.S)[1]
     ((name, family),) = eval(f"{{{entry}}}", {"Family": Family}).items()
     FAMILIES[name] = family

@@ -1,7 +1,7 @@
 import pytest
 
 from nodewise.errors import UserError
-from nodewise.pipeline.make_plan import make_plan
+from nodewise.workflow.plan.make_plan import make_plan
 from tests.support import runs
 from tests.support.runs import layout
 

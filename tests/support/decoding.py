@@ -5,10 +5,10 @@ import random
 import torch
 
 from nodewise.models.layout import layout_of
-from nodewise.rollout.decoder import Decoder
-from nodewise.rollout.interface import Request
-from nodewise.training import runtime
-from nodewise.training.model import Model
+from nodewise.trainer import distributed
+from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.rollout.decoder import Decoder
+from nodewise.trainer.rollout.interface import Request
 
 # So many that answers end at all sorts of lengths.
 STOPS = tuple(range(0, 263, 12))
@@ -22,7 +22,7 @@ def requests(prompts=7, each=3, tokens=20):
 
 def load(run, device):
     layout = layout_of(run.config, run.model.architecture)
-    runtime.arrange(layout)
+    distributed.arrange(layout)
     dtype = torch.bfloat16 if run.config.train.precision == "bf16" else torch.float32
     model = Model(run.model.architecture, layout, dtype, device)
     model.load(run.model.entry / "release")

@@ -32,8 +32,8 @@ def tiny_task(folder):
 
 
 def run_and_keep_rollouts(task, device):
-    from nodewise.grpo.learner import Learner
-    from nodewise.ranks.train import run_in_group
+    from nodewise.trainer.entrypoints.train import run_in_group
+    from nodewise.trainer.methods.grpo.learner import Learner
 
     learn, steps, leads = Learner.learn, [], dist.get_rank() == 0
     Learner.learn = lambda self, groups: steps.append(groups) or learn(self, groups)

@@ -6,8 +6,8 @@ import random
 import pytest
 from pytest import approx
 
-from nodewise.evaluation.scores import read_scores
-from nodewise.storage.files import read_lines
+from nodewise.analysis.lm_eval_scores import read_scores
+from nodewise.core.storage.files import read_lines
 from tests.support import tiny
 
 _FILES = {

@@ -8,7 +8,8 @@ import subprocess
 
 import psutil
 
-from nodewise.storage.run_folder import RunFolder
+from nodewise.core import entry_points
+from nodewise.core.storage.run_folder import RunFolder
 from tests.support import runs, tiny
 from tests.support.commands import link_checkout
 from tests.support.needs import CHECKOUT, SHARED_DATA
@@ -62,7 +63,7 @@ class Lab:
                     os.readlink(f"/proc/{process.pid}/ns/pid") == inside
                     and word in process.cmdline()
                 ):
-                    named = process.parent() if word == "nodewise.ranks" else process
+                    named = process.parent() if word == entry_points.RANK else process
                     found += [process] * (f"{folder}/" in " ".join(named.cmdline()))
         return found
 

@@ -2,13 +2,13 @@
 
 import json
 
-from nodewise.config.loader import with_values
-from nodewise.config.schema import Config
-from nodewise.models.architecture import read_architecture
-from nodewise.planning.scenario import Lengths
-from nodewise.planning.setup import Setup
-from nodewise.storage.files import write_json, write_lines
-from nodewise.storage.run_folder import RunFolder
+from nodewise.analysis.estimate.run_setup import Setup
+from nodewise.analysis.estimate.scenario import Lengths
+from nodewise.core.config.loader import with_values
+from nodewise.core.config.schema import Config
+from nodewise.core.storage.files import write_json, write_lines
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.models.hf_config import read_architecture
 
 _SIZES = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),

@@ -2,10 +2,10 @@
 
 import importlib
 
-from nodewise.ranks.noise import quieten
+from nodewise.trainer.entrypoints.silence_warnings import quieten
 
 quieten()
-for module in ("nodewise.ranks.train", "tests.support.runs", "pytest"):
+for module in ("nodewise.trainer.entrypoints.train", "tests.support.runs", "pytest"):
     importlib.import_module(module)
 for family in ("llama", "qwen2", "qwen3", "mistral"):
     importlib.import_module(f"transformers.models.{family}.modeling_{family}")

@@ -44,18 +44,20 @@ class RanksFailed(Exception):
 def _rank(rank, folder, world, accelerator, function, arguments):
     import torch
 
-    from nodewise.training import runtime
+    from nodewise.trainer import distributed
 
     # With a host id each, NCCL lets the ranks share one GPU.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1")
     os.environ.update(NCCL_HOSTID=f"host{rank}")
     torch.set_num_threads(1)
     try:
-        device = runtime.claim_device(accelerator) if accelerator else torch.device("cpu")
-        runtime.join(device, torch.distributed.FileStore(str(folder / "store"), world), rank, world)
+        device = distributed.claim_device(accelerator) if accelerator else torch.device("cpu")
+        distributed.join(
+            device, torch.distributed.FileStore(str(folder / "store"), world), rank, world
+        )
         result = function(*arguments, device)
         if torch.distributed.is_initialized():
-            runtime.leave()
+            distributed.leave()
         (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
     except BaseException:
         (folder / f"partial-{rank}").write_text(traceback.format_exc())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, get_cosine_schedule_with_warmup
 
-from nodewise.data.order import Order
+from nodewise.data.sampler import Order
 from tests.support import tiny
 
 

@@ -1,5 +1,5 @@
-from nodewise.data.formats import rows_of
-from nodewise.data.readers import read_records
+from nodewise.data.formats.detect import rows_of
+from nodewise.data.readers.records import read_records
 
 
 def read_rows(paths, method, columns=None, tags=None):

@@ -5,18 +5,18 @@ import functools
 import torch
 import torch.distributed.checkpoint as dcp
 
-from nodewise.checkpoints import folders
-from nodewise.checkpoints.convert import _unfuse, to_megatron
-from nodewise.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
-from nodewise.config import loader, yaml_text
-from nodewise.data.preprocess import preprocess
-from nodewise.models.tensors import fused_tensors
-from nodewise.pipeline.claim import claim
-from nodewise.pipeline.make_plan import make_plan
-from nodewise.ranks.train import run_in_group
-from nodewise.storage.cache import build_once
-from nodewise.storage.files import read_lines
-from nodewise.storage.run_folder import RunFolder
+from nodewise.core.config import loader, yaml_text
+from nodewise.core.storage.cache import build_once
+from nodewise.core.storage.files import copy_files, read_lines
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data.preprocessing.build import preprocess
+from nodewise.models.checkpoints import folders
+from nodewise.models.checkpoints.convert import _unfuse, to_megatron
+from nodewise.models.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
+from nodewise.models.weight_map import fused_tensors
+from nodewise.trainer.entrypoints.train import run_in_group
+from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.plan.make_plan import make_plan
 from tests.support.ranks import on_ranks
 
 
@@ -55,7 +55,7 @@ def _convert(spec, folder):
     random = spec.seed is not None
     source = RandomWeights(model, spec.seed) if random else HuggingFaceWeights(spec.source, model)
     to_megatron(source, model, folder)
-    folders.copy_files(folders.CONFIG_FILES, spec.assets, folder / folders.ASSETS)
+    copy_files(folders.CONFIG_FILES, spec.assets, folder / folders.ASSETS)
 
 
 def train(values, stop_after=None, evaluate=False):

@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 import psutil
 
-from nodewise.storage.files import last_lines, read_json
-from nodewise.storage.run_folder import RunFolder
+from nodewise.core import entry_points
+from nodewise.core.storage.files import last_lines, read_json
+from nodewise.core.storage.run_folder import RunFolder
 from tests.support import runs
 from tests.support.commands import finish
 from tests.support.lab import ON_SLURM, Lab, folder_of, weights
@@ -89,7 +90,7 @@ class _Run:
 
     def finish(self):
         finish(self._process)
-        assert not self.lab.processes("nodewise.node", self.folder.root)
+        assert not self.lab.processes(entry_points.AGENT, self.folder.root)
 
     def suffer(self, moment):
         """The seconds that it cost, or None if the run ended first."""
@@ -114,7 +115,7 @@ class _Run:
             "rank": [rank],
             "node": [rank, rank.parent()],
             "controller": psutil.Process(self._process.pid).children(),
-            "leader": self.lab.processes("nodewise.pipeline.stages", self.folder.root),
+            "leader": self.lab.processes(entry_points.LEADER, self.folder.root),
         }[moment.victim]
         for victim in victims:
             victim.suspend()
@@ -140,7 +141,7 @@ class _Run:
 
     def _ranks(self):
         with contextlib.suppress(psutil.Error, KeyError):
-            found = self.lab.processes("nodewise.ranks", self.folder.root)
+            found = self.lab.processes(entry_points.RANK, self.folder.root)
             return sorted(found, key=lambda rank: rank.environ()["RANK"])
         return []
 

@@ -4,13 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nodewise.checkpoints import folders
-from nodewise.checkpoints.megatron.contents import doubts
+from nodewise.core.storage.files import read_json, staged_folder
 from nodewise.errors import UserError
-from nodewise.models.architecture import read_architecture
-from nodewise.ranks.noise import quieten
-from nodewise.sources.model import fetch_assets
-from nodewise.storage.files import read_json, staged_folder
+from nodewise.models.checkpoints import folders
+from nodewise.models.checkpoints.megatron.contents import doubts
+from nodewise.models.hf_config import read_architecture
+from nodewise.models.resolve import fetch_assets
+from nodewise.trainer.entrypoints.silence_warnings import quieten
 
 
 def convert_folder(source: Path, target: Path, model: Path | None, trust_pickle: bool) -> None:
@@ -43,20 +43,20 @@ def _convert(source: Path, target: Path, model: Path | None, trust_pickle: bool)
 def _import(source: Path, target: Path, trust_pickle: bool) -> None:
     model = read_architecture(source / "config.json")
     quieten()
-    from nodewise.checkpoints import proven
-    from nodewise.checkpoints.huggingface import HuggingFaceWeights
+    from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
+    from nodewise.trainer.export import verified_convert
 
     weights = HuggingFaceWeights(source, model, trust_pickle)
     with staged_folder(target.absolute()) as folder:
-        proven.import_model(weights, model, source, folder, proven.CPU)
-    _report("an mcore checkpoint", target / proven.PROOF)
+        verified_convert.import_model(weights, model, source, folder, verified_convert.CPU)
+    _report("an mcore checkpoint", target / verified_convert.PROOF)
 
 
 def _export(source: Path, assets: Path, target: Path, trust_pickle: bool, is_named: bool) -> None:
     model = read_architecture(assets / "config.json")
     quieten()
-    from nodewise.checkpoints import proven
-    from nodewise.checkpoints.convert import MegatronWeights
+    from nodewise.models.checkpoints.convert import MegatronWeights
+    from nodewise.trainer.export import verified_convert
 
     weights = MegatronWeights(source, model, trust_pickle)
     for doubt in doubts(weights.contents, model, source, is_named):
@@ -64,8 +64,8 @@ def _export(source: Path, assets: Path, target: Path, trust_pickle: bool, is_nam
     if not any((assets / name).exists() for name in folders.TOKENIZER_FILES):
         print(f"warning: {assets} has no tokenizer, so {target} gets none", file=sys.stderr)
     with staged_folder(target.absolute()) as folder:
-        proven.export_any(weights, model, assets, folder, proven.CPU)
-    _report("a Hugging Face model", target / proven.PROOF)
+        verified_convert.export_any(weights, model, assets, folder, verified_convert.CPU)
+    _report("a Hugging Face model", target / verified_convert.PROOF)
 
 
 def _report(kind: str, path: Path) -> None:

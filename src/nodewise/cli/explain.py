@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from nodewise.analysis.bottlenecks.explanation import Explanation, explain
+from nodewise.analysis.bottlenecks.observation import Observation, observe_log, observe_run
+from nodewise.analysis.report.scaling import scaling_of
+from nodewise.analysis.report.text import advice_lines, table
 from nodewise.cli.runs import find_run
-from nodewise.diagnosis.explanation import Explanation, explain
-from nodewise.diagnosis.observation import Observation, observe_log, observe_run
+from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
-from nodewise.report.scaling import scaling_of
-from nodewise.report.text import advice_lines, table
-from nodewise.storage.run_folder import RunFolder
 
 
 def show_explanation(

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from nodewise.config import loader, yaml_text
+from nodewise.analysis.config_review import review
+from nodewise.core.config import loader, yaml_text
+from nodewise.core.config.finding import Finding, in_order
+from nodewise.engines.config_draft import NOT_CARRIED
+from nodewise.engines.importer.import_script import import_script
 from nodewise.errors import UserError
-from nodewise.frameworks.draft import NOT_CARRIED
-from nodewise.importing.importer import import_script
-from nodewise.review.finding import Finding, in_order
-from nodewise.review.rules import review
-from nodewise.sources.model import resolve_architecture
+from nodewise.models.resolve import resolve_architecture
 
 
 def show_import(
@@ -22,7 +22,7 @@ def show_import(
     if wrong := [text for text in variables if "=" not in text]:
         raise UserError(f"--var {wrong[0]}: expected NAME=value.")
     given = dict(text.split("=", 1) for text in variables)
-    found = import_script(script, arguments, given, engine)
+    found = import_script(script, review, arguments, given, engine)
     config = loader.nested(found.values)
     if as_json:
         findings = [asdict(finding) for finding in found.findings]

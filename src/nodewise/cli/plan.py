@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nodewise.config import loader
+from nodewise.analysis.estimate.calibration import calibrated
+from nodewise.analysis.estimate.layouts import Prediction, every_layout, predict
+from nodewise.analysis.estimate.memory import capacity_gb
+from nodewise.analysis.estimate.scenario import Scenario
+from nodewise.analysis.estimate.warnings import WHAT_SHRINKS, layout_warnings
+from nodewise.analysis.report.text import table
+from nodewise.core.config import loader
 from nodewise.errors import UserError
 from nodewise.models.layout import layout_of
-from nodewise.pipeline.code import DEMO_CONFIG
-from nodewise.planning.calibration import calibrated
-from nodewise.planning.layouts import Prediction, every_layout, predict
-from nodewise.planning.memory import capacity_gb
-from nodewise.planning.review import WHAT_SHRINKS, layout_warnings
-from nodewise.planning.scenario import Scenario
-from nodewise.report.text import table
-from nodewise.sources.model import resolve_architecture
+from nodewise.models.resolve import resolve_architecture
+from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
 
 _SHOWN = 8
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import typer
 
-from nodewise.config import loader
-from nodewise.data.encoding import Encoder, Example
+from nodewise.core import hub
+from nodewise.core.config import loader
+from nodewise.core.specs.data import DataSpec, SourceSpec
+from nodewise.data.preprocessing.selection import source_rows
+from nodewise.data.preprocessing.tokenize_rows import Encoder, Example
 from nodewise.data.rows import Row
-from nodewise.data.selection import source_rows
 from nodewise.errors import UserError
-from nodewise.pipeline.checks import source_warnings
-from nodewise.pipeline.code import DEMO_CONFIG
-from nodewise.pipeline.inputs import resolve_inputs
-from nodewise.ranks.noise import quieten
-from nodewise.sources import hub
-from nodewise.specs.data import DataSpec, SourceSpec
+from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.workflow.plan.checks import source_warnings
+from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
+from nodewise.workflow.plan.inputs import resolve_inputs
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 # A row must not be able to move the cursor or set colours.

@@ -3,14 +3,15 @@
 import sys
 from pathlib import Path
 
-from nodewise.checkpoints.folders import last_whole_step
-from nodewise.config import loader
+from nodewise.core.config import loader
+from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError, did_you_mean
-from nodewise.pipeline import presence, stopping
-from nodewise.pipeline.identity import read_state
-from nodewise.pipeline.progress import describe
-from nodewise.pipeline.status import read_statuses, reported_error, stop_request
-from nodewise.storage.run_folder import RunFolder
+from nodewise.models.checkpoints.folders import last_whole_step
+from nodewise.workflow.jobs import liveness
+from nodewise.workflow.jobs.status import read_statuses, reported_error, stop_request
+from nodewise.workflow.plan.identity import read_state
+from nodewise.workflow.submit import stopping
+from nodewise.workflow.submit.progress import describe
 
 
 def show_status(name: str | None, results: Path) -> None:
@@ -52,13 +53,13 @@ def find_run(name: str, results: Path) -> RunFolder:
 
 
 def _state(run: RunFolder) -> str:
-    submission = presence.last_submission(run)
+    submission = liveness.last_submission(run)
     assert submission is not None
-    jobs, statuses = presence.slurm_jobs(submission), read_statuses(submission.folder)
+    jobs, statuses = liveness.slurm_jobs(submission), read_statuses(submission.folder)
     listed = ", ".join(f"Slurm job {job.id} ({job.where})" for job in jobs)
     if jobs and all(job.state == "PENDING" for job in jobs):
         return f"queued    {listed}"
-    if presence.is_alive(run, submission, jobs):
+    if liveness.is_alive(run, submission, jobs):
         doing = [describe(status) for status in statuses if not status.ended]
         return f"running   {'; '.join(filter(None, [*doing, listed])) or 'starting'}"
     state, step = read_state(run), last_whole_step(run.checkpoints)

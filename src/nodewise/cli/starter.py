@@ -4,10 +4,10 @@ import json
 import shlex
 from pathlib import Path
 
-from nodewise.config.json_schema import json_schema
+from nodewise.core.config.json_schema import json_schema
+from nodewise.core.storage.files import write_json
 from nodewise.errors import UserError
-from nodewise.pipeline.code import ROOT
-from nodewise.storage.files import write_json
+from nodewise.workflow.plan.code_snapshot import ROOT
 
 _SCHEMA = "nodewise.schema.json"
 

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from nodewise.analysis.tracking.follower import catch_up
+from nodewise.analysis.tracking.sent import NO_TELEMETRY, Store
+from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
-from nodewise.pipeline.take_up import load_config
-from nodewise.storage.run_folder import RunFolder
-from nodewise.tracking.follower import catch_up
-from nodewise.tracking.ledger import NO_TELEMETRY, Store
+from nodewise.workflow.submit.resume import load_config
 
 
 def serve(files: Sequence[Path], overrides: Sequence[str], port: int) -> None:

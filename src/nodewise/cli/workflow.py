@@ -6,16 +6,16 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from nodewise.cluster.slurm import commands
+from nodewise.core.storage.files import write_text
+from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError, UserError
-from nodewise.launch import slurm
-from nodewise.pipeline.code import ROOT
-from nodewise.pipeline.controller import Controller
-from nodewise.pipeline.invocation import execute, pointer_to, snakemake_arguments
-from nodewise.pipeline.summary import plan_summary
-from nodewise.pipeline.take_up import load_config, take_up
-from nodewise.pipeline.terminal import write_to_log
-from nodewise.storage.files import write_text
-from nodewise.storage.run_folder import RunFolder
+from nodewise.workflow.plan.code_snapshot import ROOT
+from nodewise.workflow.submit.controller import Controller
+from nodewise.workflow.submit.resume import load_config, take_up
+from nodewise.workflow.submit.snakemake_api import execute, pointer_to, snakemake_arguments
+from nodewise.workflow.submit.summary import plan_summary
+from nodewise.workflow.submit.terminal import write_to_log
 
 _PROFILES = ROOT / "workflow" / "profiles"
 
@@ -31,7 +31,7 @@ def run_workflow(
     config = load_config(files, overrides, {goal})
     options = ["--profile", str(_find_profile(profile))] if profile else []
     on_slurm = bool(profile) and snakemake_arguments(options).executor == "slurm"
-    if on_slurm and not dry_run and not slurm.available():
+    if on_slurm and not dry_run and not commands.available():
         raise UserError(f"--profile {profile} needs Slurm, but there is no sinfo on this host.")
     plan = take_up(config, {goal}, on_slurm, dry_run, may_wait=not detach)
     if dry_run:

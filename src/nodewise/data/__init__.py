@@ -1,1 +1,1 @@
-"""From users' files to token sequences with loss masks."""
+"""From a source to samples with loss masks, and the rewards that score answers."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nodewise.data.indexed import IndexedReader
+from nodewise.data.indexed_dataset import IndexedReader
 from nodewise.data.summary import read_summary
 
 IGNORE = -1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from nodewise.config.sections.train import Method
+from nodewise.core.config.sections.train import Method
 from nodewise.errors import UserError
 
 FILE = "summary.json"

@@ -1,1 +1,1 @@
-"""What runs on a node when the trainer is another framework's."""
+"""Other trainers: their arguments as config keys and back, their logs, and running them."""

@@ -1,1 +1,1 @@
-"""One description of a model and one of a layout, shared by validation and training."""
+"""Model families, parallel layouts, weight names and checkpoint formats."""

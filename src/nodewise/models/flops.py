@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nodewise.models.architecture import Architecture
+from nodewise.core.specs.architecture import Architecture
 
 
 def step_flops(

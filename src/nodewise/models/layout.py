@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nodewise.config.schema import Config
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture
 from nodewise.errors import UserError
-from nodewise.models.architecture import Architecture
 
 
 @dataclass(frozen=True)

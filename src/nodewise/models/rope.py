@@ -1,9 +1,9 @@
 """The rotary settings of a config.json, in any of their spellings."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from nodewise.core.specs.architecture import Rope
 
 _ORIGINAL = "original_max_position_embeddings"
 # Those that each type requires, and those that it may have.
@@ -13,22 +13,6 @@ _KEYS: dict[str, tuple[set[str], set[str]]] = {
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL}, set()),
     "yarn": ({"factor", _ORIGINAL}, {"attention_factor", "beta_fast", "beta_slow", "truncate"}),
 }
-
-
-class Rope(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    rope_type: Literal["default", "linear", "llama3", "yarn"]
-    rope_theta: PositiveFloat
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    truncate: bool = True
-    # YaRN lengthens queries and keys by this as it rotates them.
-    attention_factor: PositiveFloat = 1.0
 
 
 def read_rope(config: dict[str, Any]) -> Rope:

@@ -1,0 +1,1 @@
+"""Predicts, explains and reports a run. It starts none."""

@@ -1,0 +1,99 @@
+"""Findings, and the config changes that answer them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nodewise.analysis.bottlenecks.observation import Observation
+from nodewise.analysis.estimate.layouts import every_layout, predict
+
+Cause = Literal[
+    "long_tail", "too_little_work", "pipeline_bubble", "uneven_stages", "slow_link", "straggler",
+    "slow_data", "saving", "validation", "slow_rewards", "layout", "undecided",
+]  # fmt: skip
+
+NO_EFFECT = "None."
+_WORTH_A_CHANGE = 0.05
+_THEIR_NAMES = {
+    "verl": {
+        "train.global_batch_size": "data.train_batch_size",
+        "train.save_every": "trainer.save_freq",
+        "eval.every": "trainer.test_freq",
+    },
+    "megatron-lm": {
+        "train.global_batch_size": "--global-batch-size",
+        "train.micro_batch_size": "--micro-batch-size",
+        "train.save_every": "--save-interval",
+        "eval.every": "--eval-interval",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Advice:
+    message: str
+    # Config keys. Empty if a log does not show the value that is to change.
+    change: dict[str, Any]
+    # The predicted rise in throughput: 0.5 is half as much again.
+    gain: float
+    learning: str = NO_EFFECT
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    phase: str
+    # Lost in each step.
+    seconds: float
+    message: str
+    advice: Advice | None = None
+
+
+def gain_from(run: Observation, saved: float) -> float:
+    return saved / max(run.whole - saved, run.whole / 100)
+
+
+def named(run: Observation, key: str) -> str:
+    theirs = _THEIR_NAMES.get(run.framework, {}).get(key)
+    return f"{key} ({theirs} in {run.framework})" if theirs else key
+
+
+def multiply(run: Observation, key: str, factor: float) -> tuple[str, dict[str, Any]]:
+    """The words for it, and the change."""
+    if not (now := run.settings.get(key)):
+        return f"multiply {named(run, key)} by {factor:.3g}", {}
+    return f"raise {named(run, key)} from {now} to {round(now * factor)}", {
+        key: round(now * factor)
+    }
+
+
+def larger_batch(
+    run: Observation, factor: float, gain: float, lead: str = "Grow the batch"
+) -> Advice:
+    words, change = multiply(run, "train.global_batch_size", factor)
+    learning = "Steps are fewer and larger, so the learning rate may need tuning again."
+    if "gen" in run.phases:
+        learning += " With the mini-batch kept, updates are as many, but on older rollouts."
+    return Advice(f"{lead}: {words}.", change, gain, learning)
+
+
+def less_often(run: Observation, key: str, seconds: float) -> Advice:
+    """Until it takes a fiftieth of the time."""
+    factor = math.ceil(50 * seconds / run.whole)
+    words, change = multiply(run, key, factor)
+    return Advice(f"Do it less often: {words}.", change, gain_from(run, seconds * (1 - 1 / factor)))
+
+
+def better_layout(run: Observation, most: float = math.inf) -> Advice | None:
+    """It is credited with saving no more than `most` seconds."""
+    if run.scenario is None:
+        return None
+    own, best = predict(run.scenario), every_layout(run.scenario)[0]
+    gain = gain_from(run, min(most, run.seconds("step") * (1 - best.step_s / own.step_s)))
+    if not best.fits or gain < _WORTH_A_CHANGE:
+        return None
+    return Advice(f"Change the layout to {best}.", best.changes_from(own.config), gain)
+
+
+def timed(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 10 else f"{seconds:.3g} s"

@@ -1,0 +1,154 @@
+"""The whole answer: the bottleneck, each loss with its cause, and the advice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from nodewise.analysis.bottlenecks.advice import Advice, Finding, better_layout, timed
+from nodewise.analysis.bottlenecks.comparison import Comparison
+from nodewise.analysis.bottlenecks.observation import Observation
+from nodewise.analysis.bottlenecks.phases import slow_phases
+from nodewise.analysis.bottlenecks.waiting import waits
+from nodewise.analysis.estimate.layouts import predict
+
+# The gain from which another layout is a finding by itself.
+_LAYOUT_GAIN = 0.2
+_TRUSTED = 1.5
+_SCALES_WELL = 0.9
+_WORDS = {
+    "gen": "generation",
+    "wait": "waiting for other ranks",
+    "data": "loading data",
+    "save_checkpoint": "saving",
+    "testing": "validation",
+    "update_actor": "the update",
+    "ref": "the reference model",
+    "reward": "scoring",
+    "optimizer": "the optimizer",
+    "step": "the step",
+    "other": "what no timer covers",
+}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    run: Observation
+    comparison: Comparison | None
+    # The largest loss first.
+    findings: list[Finding]
+    caveats: list[str]
+
+    @property
+    def efficiency(self) -> float:
+        return self.comparison.efficiency if self.comparison else 1.0
+
+    def lost(self, phase: str) -> float:
+        if self.comparison and self.comparison.is_alike:
+            return max(0, self.comparison.lost(phase))
+        return min(
+            self.run.phases[phase], sum(f.seconds for f in self.findings if f.phase == phase)
+        )
+
+    @property
+    def bottleneck(self) -> str:
+        """The phase that loses most; or if none loses much, the longest."""
+        phases = self.run.phases
+        worst = max(phases, key=self.lost)
+        return (
+            worst if self.lost(worst) > self.run.whole / 25 else max(phases, key=phases.__getitem__)
+        )
+
+    @property
+    def advice(self) -> list[tuple[Finding, Advice]]:
+        """Of advice about the same keys, only that for the largest loss."""
+        kept: dict[object, tuple[Finding, Advice]] = {}
+        for finding in self.findings:
+            if advice := finding.advice:
+                is_batch = advice.message.count("train.global_batch_size")
+                kept.setdefault(
+                    is_batch or tuple(advice.change) or advice.message, (finding, advice)
+                )
+        return list(kept.values())
+
+    @property
+    def verdict(self) -> str:
+        run, phase, comparison = self.run, self.bottleneck, self.comparison
+        opening = f"A step takes {timed(run.whole)}."
+        if comparison:
+            opening = (
+                f"On {run.devices} device(s), each does {self.efficiency:.0%} of what it does on"
+                f" {comparison.first.devices}."
+            )
+        if self.findings and self.lost(phase) > 0:
+            causes = {finding.cause for finding in self.findings if finding.phase == phase}
+            is_bound = causes == {"undecided"} and not comparison
+            loss = "up to " * is_bound + timed(self.lost(phase))
+            return f"{opening} The bottleneck is {words(phase)}: it loses {loss} a step."
+        if comparison and self.efficiency < _SCALES_WELL:
+            return f"{opening} The evidence does not decide where that is lost."
+        share = run.phases[phase] / run.whole
+        return f"{opening} No waste of time was found; {share:.0%} of the time is {words(phase)}."
+
+    def sentences(self) -> Iterator[str]:
+        for finding in self.findings:
+            amount = f"{'up to ' * (finding.cause == 'undecided')}{timed(finding.seconds)}"
+            yield f"{words(finding.phase).capitalize()} loses {amount}: {finding.message}."
+
+    def as_json(self) -> dict[str, Any]:
+        first = self.comparison.first.phases if self.comparison else None
+        phases = {
+            name: {"seconds": seconds, "share": seconds / self.run.whole, "lost_s": self.lost(name)}
+            | ({} if first is None else {"first_seconds": first.get(name, 0)})
+            for name, seconds in self.run.phases.items()
+        }
+        keys = ("cause", "phase", "seconds", "message")
+        return {
+            "verdict": self.verdict,
+            "efficiency": self.efficiency,
+            "bottleneck": self.bottleneck,
+            "phases": phases,
+            "findings": [{key: getattr(finding, key) for key in keys} for finding in self.findings],
+            "advice": [
+                asdict(advice) | {"cause": finding.cause} for finding, advice in self.advice
+            ],
+            "caveats": self.caveats,
+        }
+
+
+def words(phase: str) -> str:
+    return _WORDS.get(phase, phase)
+
+
+def explain(runs: Sequence[Observation]) -> Explanation:
+    """Of the last run; if there are several, against the first."""
+    run, comparison = runs[-1], Comparison(runs[0], runs[-1]) if runs[1:] else None
+    findings = [*slow_phases(run), *waits(run)]
+    findings += _layout(run, findings)
+    caveats = [f"{each.name} has only warm-up steps." for each in runs if not each.is_warm]
+    if comparison:
+        more = list(comparison.findings(findings))
+        # Two runs measure what one can only bound.
+        phases = {finding.phase for finding in more}
+        findings = more + [
+            f
+            for f in findings
+            if f.phase not in phases or f.cause not in ("long_tail", "undecided")
+        ]
+        caveats += comparison.caveats()
+    if "step" in run.phases and run.framework == "megatron-lm":
+        caveats.append("The log has no timers. With --timing-log-level 2 it would show phases.")
+    return Explanation(run, comparison, sorted(findings, key=lambda f: -f.seconds), caveats)
+
+
+def _layout(run: Observation, known: list[Finding]) -> list[Finding]:
+    """Only where the planner has the run itself about right."""
+    if run.scenario is None or not run.scenario.hardware.knows_memory:
+        return []
+    advice, error = better_layout(run), predict(run.scenario).step_s / run.seconds("step")
+    if not advice or advice.gain < _LAYOUT_GAIN or not 1 / _TRUSTED < error < _TRUSTED:
+        return []
+    if any(finding.advice and finding.advice.change == advice.change for finding in known):
+        return []
+    seconds = run.whole * advice.gain / (1 + advice.gain)
+    text = "the planner predicts that another layout keeps the devices busier"
+    return [Finding("layout", run.phase_of("compute"), seconds, text, advice)]

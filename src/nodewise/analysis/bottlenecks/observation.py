@@ -1,0 +1,124 @@
+"""A run's steps with whatever is known of their circumstances, from a folder or a console log."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from nodewise.analysis.estimate.calibration import as_it_ran
+from nodewise.analysis.estimate.hardware import Survey
+from nodewise.analysis.estimate.run_setup import UNTIMED_STEPS, read_setup
+from nodewise.analysis.estimate.scenario import Scenario
+from nodewise.core.config.schema import KEYS
+from nodewise.core.storage.files import read_json
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.engines.logs.console_log import PAUSES
+from nodewise.engines.logs.read import read_log
+from nodewise.errors import UserError
+
+# In GRPO these are parts of `update_actor`.
+_OF_AN_UPDATE = ("compute", "wait", "optimizer")
+_EVERY = {"save_checkpoint": "train.save_every", "testing": "eval.every"}
+
+
+@dataclass(frozen=True)
+class Observation:
+    name: str
+    framework: str
+    # Without the warm-up, if there are others.
+    steps: list[dict[str, Any]]
+    devices: int | None
+    # Config keys.
+    settings: dict[str, Any]
+    is_warm: bool = True
+    scenario: Scenario | None = None
+    survey: Survey | None = None
+
+    @property
+    def is_a_run(self) -> bool:
+        """And not a log, which shows only some settings."""
+        return "train.engine" in self.settings
+
+    def values(self, key: str) -> list[float]:
+        found = (step.get(key) for step in self.steps)
+        return [value for value in found if value is not None and math.isfinite(value)]
+
+    def mean(self, key: str) -> float | None:
+        return fmean(values) if (values := self.values(key)) else None
+
+    def seconds(self, phase: str) -> float:
+        """For each step, also of what happens only in some."""
+        values = self.values(f"timing_s/{phase}")
+        if values and self.is_a_run and phase in _EVERY:
+            # The last step is always saved, which says nothing of how often others are.
+            return fmean(values) / (self.settings[_EVERY[phase]] or math.inf)
+        return sum(values) / len(self.steps)
+
+    @cached_property
+    def phases(self) -> dict[str, float]:
+        """They do not overlap, and they add up to the whole."""
+        keys = dict.fromkeys(k for step in self.steps for k in step if k.startswith("timing_s/"))
+        names = [key.removeprefix("timing_s/") for key in keys if key != "timing_s/step"]
+        inner = _OF_AN_UPDATE if "update_actor" in names else ()
+        phases = {name: self.seconds(name) for name in names if name not in (*inner, *PAUSES)}
+        if (rest := self.seconds("step") - sum(phases.values())) > 0:
+            phases["other" if phases else "step"] = rest
+        return phases | {name: self.seconds(name) for name in names if name in PAUSES}
+
+    @property
+    def whole(self) -> float:
+        return sum(self.phases.values())
+
+    def phase_of(self, *parts: str) -> str:
+        """The phase in which the first of these parts that was timed shows."""
+        return next(
+            (p for p in (*parts, "update_actor", "passes", "step") if p in self.phases), "other"
+        )
+
+    @property
+    def tokens(self) -> float | None:
+        speed = self.mean("perf/tokens_per_s")
+        return self.mean("train/tokens") or (speed and speed * self.seconds("step"))
+
+    def host_of(self, rank: int) -> str | None:
+        return self.survey["ranks"][rank]["host"] if self.survey else None
+
+
+def observe_run(folder: RunFolder, name: str | None = None) -> Observation:
+    setup = read_setup(folder)
+    if setup is None or not (steps := setup.timed_steps(folder, 2**24)):
+        raise UserError(f"{folder.root} has not finished a step, so there is nothing to explain.")
+    starts = [a["after_step"] for a in read_json(folder.attempts, {}).get("attempts", ())]
+    cold = {start + 1 + n for start in {*starts, setup.after_step} for n in range(UNTIMED_STEPS)}
+    warm = [step for step in steps if step["step"] not in cold]
+    survey, config = read_json(folder.links), setup.config
+    devices = sum(config.cluster.ranks_per_node)
+    # `doctor` may have measured other nodes since.
+    survey = survey if survey and len(survey["ranks"]) == devices else None
+    settings = {key: config.value(key) for key in KEYS}
+    scenario = as_it_ran(setup, survey, steps) if setup.model else None
+    return Observation(
+        name or folder.root.name,
+        "nodewise" if setup.model else config.train.engine,
+        warm or steps,
+        devices,
+        settings,
+        bool(warm),
+        scenario,
+        survey,
+    )
+
+
+def observe_log(path: Path, devices: int | None) -> Observation:
+    log = read_log(path)
+    cold = 0 if len(log.steps) == 1 else 1 if len(log.steps) < 5 else UNTIMED_STEPS
+    if devices and log.devices and devices != log.devices:
+        raise UserError(f"--devices gives {path} {devices}, but it shows {log.devices}.")
+    found = Observation(
+        str(path), log.framework, log.steps[cold:], devices or log.devices, log.settings, bool(cold)
+    )
+    if found.seconds("step") <= 0:
+        raise UserError(f"{path}: its steps took no time, so there is nothing to explain.")
+    return found

@@ -1,0 +1,81 @@
+"""Causes that a phase's own time shows: data, saving, validation, rewards and generation."""
+
+import math
+from collections.abc import Iterator
+
+from nodewise.analysis.bottlenecks.advice import (
+    Advice,
+    Finding,
+    gain_from,
+    larger_batch,
+    less_often,
+    multiply,
+    timed,
+)
+from nodewise.analysis.bottlenecks.observation import Observation
+
+# The share of a step from which a phase counts as a loss.
+_LOSS, _OPTIMIZER = 0.1, 0.25
+
+
+def slow_phases(run: Observation) -> Iterator[Finding]:
+    def is_large(phase: str, share: float = _LOSS) -> bool:
+        return run.seconds(phase) >= share * run.whole
+
+    if is_large("data"):
+        seconds = run.seconds("data")
+        text = "Keep the tokens on a faster disk, or give each rank more cores"
+        keys = ": set cache_dir, or raise cluster.cpus_per_node" if run.scenario else ""
+        advice = Advice(
+            f"{text}{keys}. The gain is the most that this can give.", {}, gain_from(run, seconds)
+        )
+        yield Finding("slow_data", "data", seconds, "the ranks wait for their next batch", advice)
+    if is_large("save_checkpoint"):
+        seconds = run.seconds("save_checkpoint")
+        advice = less_often(run, "train.save_every", seconds)
+        yield Finding("saving", "save_checkpoint", seconds, "saves hold training up", advice)
+    if is_large("testing"):
+        seconds = run.seconds("testing")
+        advice = less_often(run, "eval.every", seconds)
+        yield Finding("validation", "testing", seconds, "validation holds training up", advice)
+    if is_large("reward"):
+        yield _slow_rewards(run)
+    if is_large("optimizer", _OPTIMIZER):
+        seconds = run.seconds("optimizer")
+        text = "the optimizer's time does not shrink with the batch, and there is little else"
+        grow = None if "gen" in run.phases else larger_batch(run, 2, gain_from(run, seconds / 2))
+        yield Finding("too_little_work", run.phase_of("optimizer"), seconds, text, grow)
+    seconds, evidence = long_tail(run)
+    if seconds >= _LOSS * run.whole and run.scenario:
+        advice = larger_batch(run, 2, gain_from(run, seconds / 2))
+        yield Finding("long_tail", "gen", seconds, evidence, advice)
+    elif seconds >= _LOSS * run.whole:
+        text = f"{evidence}, but one log does not decide how long the devices ran nearly empty"
+        yield Finding("undecided", "gen", seconds, text)
+
+
+def long_tail(run: Observation) -> tuple[float, str]:
+    """Generation's seconds that go to its last few answers, and the evidence for that."""
+    mean = run.mean("rollout/length") or run.mean("response_length/mean")
+    longest = run.mean("rollout/max_length") or run.mean("response_length/max")
+    if not (mean and longest) or longest < 1.5 * mean:
+        return 0, ""
+    text = f"it lasts as long as its longest answer, {longest:,.0f} tokens to a mean of {mean:,.0f}"
+    if (share := run.mean("rollout/tail_share")) is None:
+        return run.seconds("gen") * (1 - mean / longest), text
+    # With answers that end evenly, the last tenth of them would take a tenth of the time.
+    seconds = run.seconds("gen") * max(0, share - 0.1)
+    return seconds, f"{text}; the last tenth of the answers take {share:.0%} of it"
+
+
+def _slow_rewards(run: Observation) -> Finding:
+    seconds, advice = run.seconds("reward"), None
+    if run.scenario:
+        factor = min(4, math.ceil(1 + seconds / max(run.seconds("gen"), 1e-9)))
+        words, change = multiply(run, "grpo.reward_workers", factor)
+        gain = gain_from(run, seconds * (1 - 1 / factor))
+        advice = Advice(
+            f"Score in more processes, if there are cores for them: {words}.", change, gain
+        )
+    text = f"scoring goes on for {timed(seconds)} after the last answer"
+    return Finding("slow_rewards", "reward", seconds, text, advice)

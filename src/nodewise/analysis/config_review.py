@@ -1,0 +1,119 @@
+"""Rules of thumb for any config, and the planner's view where the model is known."""
+
+from collections.abc import Iterator
+
+from nodewise.analysis.estimate.calibration import calibrated
+from nodewise.analysis.estimate.layouts import every_layout
+from nodewise.analysis.estimate.warnings import WASTEFUL_BUBBLE, fit_warnings
+from nodewise.cluster.preflight.env_rules import network_findings
+from nodewise.core.config.finding import Finding
+from nodewise.core.config.schema import Config
+from nodewise.core.config.units import DAY_S
+from nodewise.core.specs.architecture import Architecture
+from nodewise.engines.registry import ENGINES
+from nodewise.errors import UserError
+from nodewise.models.layout import bubble, layout_of
+
+
+def review(config: Config, model: Architecture | None) -> Iterator[Finding]:
+    yield from _learning(config)
+    if config.train.method == "grpo":
+        yield from _sampling(config)
+    yield from _cluster(config)
+    for name, value in config.cluster.env.items():
+        yield from network_findings(name, value)
+    if engine := ENGINES.get(config.train.engine):
+        yield from (Finding("error", text, key) for key, text in engine.faults(config))
+    if not config.parallel.auto:
+        # The planner knows only our own trainer.
+        yield from _layout(config, None if engine else model)
+
+
+def _learning(config: Config) -> Iterator[Finding]:
+    train = config.train
+    most, usual = (1e-4, "1e-6") if train.method == "grpo" else (1e-3, "1e-5")
+    if config.model.init == "pretrained" and train.lr > most:
+        text = (
+            f"a learning rate of {train.lr:g} wipes out what a pretrained model knows. Try {usual}."
+        )
+        yield Finding("warning", text, "train.lr")
+    if config.model.init == "random" and train.lr < 2e-5:
+        text = f"from random weights, a learning rate of {train.lr:g} learns very slowly. Try 3e-4."
+        yield Finding("warning", text, "train.lr")
+    if train.steps and train.warmup_steps >= train.steps:
+        text = f"the warm-up lasts all {train.steps} steps, so the rate never peaks. Shorten it."
+        yield Finding("warning", text, "train.warmup_steps")
+    if train.clip_grad == 0:
+        text = "gradients are not clipped, so one bad batch can ruin the run. Use 1.0."
+        yield Finding("warning", text, "train.clip_grad")
+
+
+def _sampling(config: Config) -> Iterator[Finding]:
+    grpo, devices = config.grpo, sum(config.cluster.ranks_per_node)
+    if not 0.8 <= grpo.repetition_penalty <= 1.5:
+        text = (
+            f"a repetition penalty of {grpo.repetition_penalty:g} decides which tokens may recur,"
+            " digits and spaces too, so answers are not the model's own. Use 1.0 to 1.1."
+        )
+        yield Finding("warning", text, "grpo.repetition_penalty")
+    if grpo.temperature < 0.3 or grpo.top_k == 1:
+        text = (
+            "a group's answers will be nearly alike, which leaves no signal. Sample at about 1.0."
+        )
+        yield Finding("warning", text, "grpo.top_k" if grpo.top_k == 1 else "grpo.temperature")
+    answers = config.train.global_batch_size * grpo.group_size / devices
+    if devices > 1 and answers < 128:
+        text = (
+            f"a device has only {answers:.3g} answers to generate, and generation lasts as long as"
+            " the longest answer, so more nodes hardly shorten it. Grow the batch with the nodes."
+        )
+        yield Finding(
+            "warning" if config.cluster.nodes > 1 else "info", text, "train.global_batch_size"
+        )
+
+
+def _cluster(config: Config) -> Iterator[Finding]:
+    cluster = config.cluster
+    if cluster.hang_timeout >= DAY_S:
+        text = "a hang would hold the nodes for a day or more. Leave cluster.hang_timeout out."
+        yield Finding("warning", text, "cluster.hang_timeout")
+    if cluster.nodes > 1 and any(
+        count % config.parallel.tensor for count in cluster.ranks_per_node
+    ):
+        text = (
+            "tensor parallel ranks lie on different nodes, so every layer waits for the network."
+            " Make parallel.tensor divide a node's devices, and use pipeline stages across nodes."
+        )
+        yield Finding("warning", text, "parallel.tensor")
+
+
+def _layout(config: Config, model: Architecture | None) -> Iterator[Finding]:
+    parallel, world = config.parallel, sum(config.cluster.ranks_per_node)
+    share = config.samples_per_update * parallel.tensor * parallel.pipeline // world
+    count = max(1, share // config.train.micro_batch_size)
+    if (idle := bubble(parallel.pipeline, parallel.interleave, count)) >= WASTEFUL_BUBBLE:
+        fix = (
+            "Lower train.micro_batch_size or"
+            if config.train.micro_batch_size > 1
+            else "Raise train.global_batch_size, or lower"
+        )
+        text = (
+            f"{count} micro-batch(es) feed {parallel.pipeline} stages, so the pipeline bubble idles"
+            f" {idle:.0%} of the time. {fix} parallel.pipeline."
+        )
+        yield Finding("warning", text, "parallel.pipeline")
+    if model is None:
+        return
+    try:
+        layout_of(config, model)
+    except UserError as error:
+        yield Finding("error", str(error), str(error).partition(" ")[0])
+        return
+    scenario = calibrated(model, config)
+    lead = (
+        ""
+        if scenario.hardware.is_known
+        else f"if the devices are {scenario.hardware.device.name}, "
+    )
+    for text in fit_warnings(scenario, every_layout(scenario)[0]):
+        yield Finding("warning", f"{lead}{text}.", "train.micro_batch_size")

@@ -1,0 +1,158 @@
+"""Makes a scenario, corrected by what preflight and earlier runs in `results_dir` measured."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nodewise.analysis.estimate.hardware import Survey, hardware_of
+from nodewise.analysis.estimate.layouts import Prediction, predict
+from nodewise.analysis.estimate.memory import may_record_graphs
+from nodewise.analysis.estimate.run_setup import PEAK, UNTIMED_STEPS, Setup, lengths_of, read_setup
+from nodewise.analysis.estimate.scenario import Lengths, Scenario
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.files import read_json
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.errors import UserError
+
+_MOST_RUNS = 24
+_WINDOW = 2**15
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    is_own: bool
+    survey: Survey
+    setup: Setup | None
+    steps: list[dict[str, Any]]
+    folder: RunFolder
+
+
+def scenario_of(run: RunSpec) -> Scenario:
+    """For a run whose accelerator is settled, so that a named device cannot stand for a CPU."""
+    config = run.config
+    if config.cluster.accelerator == "cpu":
+        cluster = config.cluster.model_copy(update={"device": None})
+        config = config.model_copy(update={"cluster": cluster})
+    has_tokens = run.train_data.entry.exists()
+    return calibrated(run.model.architecture, config, lengths_of(run) if has_tokens else None)
+
+
+def calibrated(model: Architecture, config: Config, lengths: Lengths | None = None) -> Scenario:
+    earlier = list(_earlier_runs(config))
+    hardware = hardware_of(config.cluster, [run.survey for run in earlier])
+    scenario = Scenario(model, config, _lengths(config, lengths, earlier), hardware)
+    past = [
+        (then, run)
+        for run in earlier
+        if run.setup and run.steps and run.steps[0]["step"] > run.setup.after_step + UNTIMED_STEPS
+        if (then := as_it_ran(run.setup, run.survey, run.steps)).hardware.is_known
+        if (then.hardware.device.name, then.element) == (hardware.device.name, scenario.element)
+    ]
+    same_model = [run for run in past if run[0].model == model]
+    # The error on a toy says nothing of a model a hundred times its size.
+    past = same_model or [run for run in past if 0.25 < run[0].model.weights / model.weights < 4]
+    errors = [_errors(*run) for run in past]
+
+    def factor(name: str) -> float:
+        return statistics.median([error[name] for error in errors if name in error] or [1])
+
+    corrected = replace(
+        hardware,
+        compute_factor=factor("compute"),
+        generation_factor=factor("gen"),
+        # Too high a figure costs a little speed; too low a one costs the job.
+        memory_factor=max(1, factor("memory")) if same_model and not hardware.is_cpu else 1,
+        earlier_runs=len(past),
+    )
+    return replace(scenario, hardware=corrected)
+
+
+def as_it_ran(setup: Setup, survey: Survey | None, steps: list[dict[str, Any]]) -> Scenario:
+    """A run on the hardware that it found, and corrected by no run."""
+    assert setup.model is not None
+    cluster = setup.config.cluster.model_copy(update={"device": None, "network_gb_per_s": None})
+    surveys = [survey] if survey else []
+    hardware = hardware_of(cluster, surveys)
+    if not hardware.is_known:
+        hardware = hardware_of(setup.config.cluster, surveys)
+    return Scenario(setup.model, setup.config, setup.lengths_in(steps), hardware)
+
+
+def _errors(scenario: Scenario, run: _Earlier) -> dict[str, float]:
+    """Measured over predicted. Waiting is left out, so a straggler or a bad link spoils nothing."""
+
+    def median(key: str) -> float:
+        return statistics.median(step[key] for step in run.steps)
+
+    predicted = predict(scenario)
+    seconds = predicted.seconds
+    busy = median("timing_s/compute") + median("timing_s/optimizer")
+    errors = {
+        "compute": max(busy / 4, busy - seconds["tensor_traffic"])
+        / (seconds["compute"] + seconds["optimizer"]),
+    }
+    if memory := _memory_error(scenario, predicted, run):
+        errors["memory"] = memory
+    return errors | ({"gen": median("timing_s/gen") / seconds["gen"]} if scenario.is_grpo else {})
+
+
+def _memory_error(scenario: Scenario, predicted: Prediction, run: _Earlier) -> float | None:
+    """What a run took only because it was spare says nothing of what another needs."""
+    memory = predicted.memory
+    # An evaluation that generates fills spare memory with its cache.
+    if scenario.config.eval_tokens:
+        return None
+    if not may_record_graphs(scenario, predicted.layout):
+        return float(statistics.median(step[PEAK] for step in run.steps) / memory.total)
+    # So do CUDA graphs, from the second step on. The first stands for all only if all are alike.
+    if scenario.is_even and run.setup and (peak := run.setup.first_peak(run.folder)):
+        return peak / (memory.total - memory.parts.get("graphs", 0))
+    return None
+
+
+def _lengths(config: Config, given: Lengths | None, earlier: list[_Earlier]) -> Lengths:
+    for run in earlier:
+        then = run.setup.config if run.setup and run.is_own else None
+        if run.setup and then and _shape(then) == _shape(config):
+            seen = run.setup.lengths_in(run.steps)
+            return replace(given or seen, answer=seen.answer, longest_answer=seen.longest_answer)
+    return given or Lengths.full(config)
+
+
+def _shape(config: Config) -> object:
+    """What decides the lengths. A stored config has absolute paths, and a typed one may not."""
+    files = [Path(source.path).name for source in config.data.train]
+    return files, config.train.method, config.data.max_length, config.grpo.max_new_tokens
+
+
+def _earlier_runs(config: Config) -> Iterator[_Earlier]:
+    """This name's first, and the newest first. Those of other names must share the nodes."""
+    own, cluster = config.results_dir / config.name, config.cluster
+    found = []
+    for pattern in ("*/links.json", "*/sweep/trials/*/links.json", "*/scale/trials/*/links.json"):
+        with contextlib.suppress(OSError):
+            paths = config.results_dir.glob(pattern)
+            found += [(own in path.parents, path.stat().st_mtime, path) for path in paths]
+    for is_own, _, path in sorted(found, reverse=True)[:_MOST_RUNS]:
+        # A damaged or foreign record must not stand in the way of a run.
+        with contextlib.suppress(OSError, ValueError, KeyError, UserError):
+            folder, survey = RunFolder(path.parent), read_json(path)
+            setup = read_setup(folder)
+            then = setup.config.cluster if setup else None
+            is_here = (
+                (then.partition, then.hosts) == (cluster.partition, cluster.hosts)
+                if then
+                else is_own
+            )
+            # Another run that was tried on a laptop says nothing of where this one is to go.
+            on_cpus = not is_own and survey["ranks"][0]["device"] == "CPU"
+            is_here &= not on_cpus or cluster.accelerator == "cpu"
+            if is_here and survey["format_version"] == 1:
+                setup = setup if setup and setup.model else None
+                steps = setup.timed_steps(folder, _WINDOW) if setup else []
+                yield _Earlier(is_own, survey, setup, steps, folder)

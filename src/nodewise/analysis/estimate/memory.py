@@ -1,0 +1,171 @@
+"""A rank's peak memory by part, counted from the tensors that the trainer keeps."""
+
+from dataclasses import dataclass
+
+from nodewise.analysis.estimate.scenario import GIB, Scenario, Stage
+from nodewise.models.layout import Layout
+
+# These mirror the trainer's `model.head`, `model.cuda_graphs` and `rollout.decoder`.
+_LOGITS_AT_ONCE = 5 * 2**27
+_HOST_BOUND = 3e11
+_CACHE_TAKES, _CACHE_KEEPS = 0.7, 0.5
+# Recording a second shape runs a pack eagerly beside the graphs' pool.
+_SECOND_SHAPE = 0.9
+
+
+@dataclass(frozen=True)
+class Memory:
+    # In GiB, on the fullest device at its fullest.
+    parts: dict[str, float]
+    uses_graphs: bool
+    # How many answers a replica can generate at once, and the GiB of their keys and values. Those
+    # are among the parts only if they are there at the peak.
+    slots: int
+    kv_cache: float
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+
+def capacity_gb(scenario: Scenario) -> float:
+    """What is left for tensors after the driver's context, NCCL's buffers and fragmentation."""
+    cluster, device = scenario.config.cluster, scenario.hardware.device
+    reserved = 0 if scenario.hardware.is_cpu else 1 if sum(cluster.ranks_per_node) == 1 else 2
+    return 0.98 * min(device.memory_gb - reserved, cluster.memory_limit_gb or device.memory_gb)
+
+
+def predict_memory(scenario: Scenario, layout: Layout, stages: list[Stage]) -> Memory:
+    room = capacity_gb(scenario) * GIB / scenario.hardware.memory_factor
+    tokens = _fullest_pack(scenario)
+    states = [_state(scenario, layout, stage) for stage in stages]
+    parts = max(
+        (
+            state | _passes(scenario, layout, stage, number, tokens)
+            for number, (state, stage) in enumerate(zip(states, stages, strict=True))
+        ),
+        key=lambda parts: sum(parts.values()),
+    )
+    spare = room - sum(parts.values())
+    graphs = _wants_graphs(scenario, layout) and 1.5 * parts["activations"] < spare
+    if graphs:
+        parts["graphs"] = min(_transients(scenario, layout, stages[0], tokens))
+        parts["graphs"] += 0 if scenario.is_even else _SECOND_SHAPE * parts["activations"]
+    slots, slot = 0, 0.0
+    if scenario.is_grpo:
+        at_rest = max(states, key=lambda state: sum(state.values()))
+        slot = _slot_bytes(scenario, layout, stages)
+        slots = min(
+            scenario.config.grpo.rollout_batch_size,
+            -(
+                -scenario.config.samples_per_update
+                * scenario.config.updates_per_step
+                // layout.data
+            ),
+            max(1, int(_CACHE_TAKES * (room - sum(at_rest.values())) / slot) - 1),
+        )
+        cache = {"kv_cache": (slots + 1) * slot}
+        # A large cache is freed for the passes, so the peak is that of one or the other.
+        is_kept = cache["kv_cache"] < _CACHE_KEEPS * (room - sum(parts.values()))
+        generating = (parts if is_kept else at_rest) | cache
+        parts = max(parts, generating, key=lambda parts: sum(parts.values()))
+    scale = scenario.hardware.memory_factor / GIB
+    scaled = {name: size * scale for name, size in parts.items() if size}
+    return Memory(scaled, graphs, slots, (slots + 1) * slot * scale)
+
+
+def kv_bytes_per_token(scenario: Scenario, layout: Layout, layers: int) -> float:
+    model = scenario.model
+    return (
+        2 * layers * model.num_key_value_heads * model.head_dim * scenario.element / layout.tensor
+    )
+
+
+def _slot_bytes(scenario: Scenario, layout: Layout, stages: list[Stage]) -> float:
+    layers = max(stage.layers for stage in stages)
+    return scenario.samples.longest * kv_bytes_per_token(scenario, layout, layers)
+
+
+def _fullest_pack(scenario: Scenario) -> float:
+    """Packs are balanced by tokens, so the fullest has one long sample among ordinary ones."""
+    samples, train = scenario.samples, scenario.config.train
+    count = train.micro_batch_size
+    balanced = max(1.1 * count * samples.mean, (count - 1) * samples.mean + samples.longest)
+    # Answers grow as a model learns, so GRPO must have room for the longest.
+    is_tight = train.packing and (not scenario.is_grpo or scenario.lengths.answer)
+    return min(count * samples.longest, balanced) if is_tight else count * samples.longest
+
+
+def _state(scenario: Scenario, layout: Layout, stage: Stage) -> dict[str, float]:
+    element, grpo, trained = scenario.element, scenario.config.grpo, stage.trained_weights
+    has_reference = scenario.is_grpo and grpo.kl_coef and not grpo.offload_reference
+    return {
+        "weights": element * stage.weights,
+        "gradients": 4 * trained,
+        # Adam's two moments, and under bf16 the master weights.
+        "optimizer": (8 if element == 4 else 12) * trained / layout.data,
+        "reference": element * trained if has_reference else 0,
+    }
+
+
+def _passes(
+    scenario: Scenario, layout: Layout, stage: Stage, number: int, tokens: float
+) -> dict[str, float]:
+    model, mode = scenario.model, scenario.config.parallel.recompute
+    stream = model.hidden_size / (layout.tensor if layout.sequence_parallel else 1)
+    heads, mlp = model.num_attention_heads * model.head_dim, model.intermediate_size
+    # With QK norms, queries and keys are kept from before the norm too.
+    qkv = model.qkv_size * (2 if model.qk_norm else 1)
+    whole = 4 * stream + (qkv + heads + 3 * mlp) / layout.tensor
+    lean = stream if mode == "full" else whole - 2 * stream - mlp / layout.tensor
+    kept = (stage.trained_layers - stage.recomputed_layers) * whole + stage.recomputed_layers * lean
+    unit = tokens * scenario.element
+    logits, backward = _transients(scenario, layout, stage, tokens)
+    # A layer that is frozen, or is being recomputed, has all its activations for a moment.
+    passing = whole - lean if stage.recomputed_layers else 0 if stage.trained_layers else whole
+    return {
+        "activations": unit * kept * _in_flight(layout, number),
+        "working": max(logits, backward + unit * passing) + 3 * unit * model.hidden_size,
+    }
+
+
+def _transients(
+    scenario: Scenario, layout: Layout, stage: Stage, tokens: float
+) -> tuple[float, float]:
+    """A slice of the logits, and the gradients within one layer's MLP."""
+    model, samples = scenario.model, scenario.samples
+    logits = tokens * samples.targets / samples.mean * model.vocab_size / layout.tensor
+    logits /= -(-logits // _LOGITS_AT_ONCE)
+    backward = 3 * tokens * model.intermediate_size / layout.tensor
+    return scenario.element * logits * stage.has_head, scenario.element * backward
+
+
+def _in_flight(layout: Layout, stage: int) -> float:
+    """How many micro-batches a stage has run forward before its first backward pass."""
+    pipeline, chunks = layout.pipeline, layout.interleave
+    if chunks == 1:
+        return min(layout.micro_batches, pipeline - stage)
+    ahead = 2 * (pipeline - stage - 1) + (chunks - 1) * pipeline + 1
+    return min(layout.micro_batches, ahead / chunks)
+
+
+def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
+    """Even if ordinary packs are too long to gain by it, one short pack is recorded."""
+    config, layers = scenario.config, scenario.model.num_hidden_layers
+    return (
+        config.train.cuda_graphs
+        and not scenario.hardware.is_cpu
+        and (config.train.last_layers or layers) == layers
+        and (scenario.element, config.parallel.recompute) == (2, "none")
+        and layout.tensor == layout.pipeline == 1
+    )
+
+
+def _wants_graphs(scenario: Scenario, layout: Layout) -> bool:
+    tokens = layout.micro_batch_size * scenario.samples.mean
+    overlaps = scenario.config.parallel.overlap and layout.data > 1
+    return (
+        may_record_graphs(scenario, layout)
+        and layout.micro_batches > 2 * overlaps
+        and tokens * scenario.model.layer_weights < _HOST_BOUND
+    )

@@ -1,0 +1,44 @@
+"""The shares of a device's peak figures that kernels reach.
+
+Those for Hopper are fitted to the profiles of the benchmark's workloads on an H100. Slower devices
+have more bandwidth for each FLOP, and come closer to their peak.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+from nodewise.analysis.estimate.scenario import Scenario
+
+_FAST_TFLOPS = 500
+_MEMORY_SHARE = 0.85
+# Without tensor cores.
+_FP32_SHARE = 1 / 15
+
+
+@dataclass(frozen=True)
+class Rates:
+    matmul: float
+    attention: float
+    # Bytes a second.
+    memory: float
+    # The host's seconds to launch one layer's kernels, forward and backward.
+    launch_s: float
+    # The least that the device takes over those kernels, however small they are.
+    kernels_s: float
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> Self:
+        device, is_narrow = scenario.hardware.device, scenario.model.head_dim <= 64
+        peak, memory = 1e12 * device.tflops, 1e9 * device.memory_gb_per_s * _MEMORY_SHARE
+        if scenario.hardware.is_cpu:
+            return cls(peak, peak / 2, memory, 0, 2e-3)
+        if scenario.element == 4:
+            return cls(peak * _FP32_SHARE * 0.8, peak * _FP32_SHARE * 0.4, memory, 2e-3, 1e-4)
+        if device.tflops < _FAST_TFLOPS:
+            return cls(peak * 0.8, peak * (0.45 if is_narrow else 0.5), memory, 2e-3, 1e-4)
+        attention = 0.28 if is_narrow else 0.386
+        # Other lengths take FlashAttention 2, which does not use what is new in Hopper.
+        takes_cudnn = scenario.is_even and scenario.lengths.longest % 1024 == 0
+        return cls(
+            peak * 0.725, peak * attention * (1 if takes_cudnn else 0.65), memory, 2e-3, 1e-4
+        )

@@ -1,0 +1,96 @@
+"""`train/setup.json`: what a run's latest steps were made with, to set them beside a prediction."""
+
+import itertools
+import json
+import statistics
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from nodewise.analysis.estimate.scenario import Lengths
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.files import last_lines, read_json, write_json
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data.samples import IGNORE, Samples
+
+UNTIMED_STEPS = 2
+PEAK = "perf/max_memory_allocated_gb"
+_SAMPLES_READ = 1000
+# Nothing else of the cluster affects a step, and some of it is secret.
+_CLUSTER_KEYS = {
+    *("nodes", "devices_per_node", "accelerator", "device", "network_gb_per_s"),
+    *("memory_limit_gb", "partition", "hosts", "launcher", "sbatch_args"),
+}
+_KEPT: Any = {
+    **dict.fromkeys(("model", "data", "train", "parallel", "grpo", "eval"), True),
+    "cluster": _CLUSTER_KEYS,
+}
+
+
+class Setup(BaseModel):
+    format_version: int = 1
+    # Earlier steps ran under other settings.
+    after_step: int = 0
+    # None for another framework's trainer, of which the planner knows nothing.
+    model: Architecture | None
+    config: Config
+    lengths: Lengths
+
+    def timed_steps(self, folder: RunFolder, window: int = 2**20) -> list[dict[str, Any]]:
+        """The latest, and without the warm-up unless there are no others."""
+        steps = [s for s in last_lines(folder.metrics, window) if s["step"] > self.after_step]
+        return [s for s in steps if s["step"] > self.after_step + UNTIMED_STEPS] or steps[-1:]
+
+    def first_peak(self, folder: RunFolder) -> float | None:
+        """The memory of the first step under these settings, unless its record is damaged."""
+        try:
+            with folder.metrics.open("rb") as file:
+                step = json.loads(next(itertools.islice(file, self.after_step, None), b""))
+            return float(step[PEAK]) if step["step"] == self.after_step + 1 else None
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
+
+    def lengths_in(self, steps: list[dict[str, Any]]) -> Lengths:
+        """With the answers that GRPO gave in these steps."""
+        if self.config.train.method != "grpo" or not steps:
+            return self.lengths
+        keys = ("rollout/length", "rollout/max_length")
+        mean, longest = (statistics.fmean(step[key] for step in steps) for key in keys)
+        return replace(self.lengths, answer=mean, longest_answer=longest)
+
+
+def read_setup(folder: RunFolder) -> Setup | None:
+    stored = read_json(folder.setup)
+    return Setup.model_validate(stored) if stored and stored["format_version"] == 1 else None
+
+
+def record_setup(run: RunSpec, done: int) -> None:
+    folder = RunFolder(run.folder)
+    config = Config.model_validate(run.config.model_dump(mode="json", include=_KEPT))
+    model = run.model.shape if run.is_mcore else None
+    setup = Setup(after_step=done, model=model, config=config, lengths=lengths_of(run))
+    if (before := read_setup(folder)) and before.config == config:
+        setup.after_step = min(before.after_step, done)
+    write_json(folder.setup, setup.model_dump(mode="json"))
+
+
+def lengths_of(run: RunSpec) -> Lengths:
+    """Of the tokenised data, if there is any yet."""
+    if run.config.train.method == "pretrain" or not run.train_data.entry.exists():
+        return Lengths.full(run.config)
+    samples = Samples(run.train_data.entry)
+    numbers = range(0, len(samples), -(-len(samples) // _SAMPLES_READ))
+    if run.rewards:
+        sizes = [(len(samples.question(number).prompt), 0) for number in numbers]
+    else:
+        rows = map(samples.__getitem__, numbers)
+        sizes = [(len(row.inputs), int((row.targets != IGNORE).sum())) for row in rows]
+    tokens, targets = zip(*sizes, strict=True)
+    longest = max(tokens) if len(numbers) == len(samples) else samples.longest
+    mean, square = statistics.fmean(tokens), statistics.fmean(n * n for n in tokens)
+    return Lengths(
+        mean, square, min(longest, run.config.data.max_length), statistics.fmean(targets)
+    )

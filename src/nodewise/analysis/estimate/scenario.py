@@ -1,0 +1,160 @@
+"""What a prediction rests on: a model, its settings, its samples' lengths and the hardware."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from nodewise.core.config.devices import Device
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture
+from nodewise.models.layout import Layout
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens. In GRPO these are of the prompts, and the answers have fields of their own."""
+
+    mean: float
+    # The mean of the squares, which attention's work follows.
+    square: float
+    longest: int
+    targets: float
+    is_known: bool = True
+    answer: float | None = None
+    longest_answer: float | None = None
+
+    @classmethod
+    def full(cls, config: Config) -> Self:
+        length = config.data.max_length
+        return cls(length, length**2, length, length, is_known=config.train.method == "pretrain")
+
+
+@dataclass(frozen=True)
+class Link:
+    # Bus bandwidth, as nccl-tests counts it.
+    bytes_per_s: float
+    latency_s: float
+    is_measured: bool = False
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    # Whether the config names the device or a job has seen it. If not, it is only assumed.
+    is_known: bool
+    inside: Link
+    # All that one node has towards the others.
+    network: Link
+    # Measured over predicted, in earlier runs.
+    compute_factor: float = 1.0
+    generation_factor: float = 1.0
+    memory_factor: float = 1.0
+    earlier_runs: int = 0
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.accelerator == "cpu"
+
+    @property
+    def knows_memory(self) -> bool:
+        """A CPU rank's memory is the allocator's and the interpreter's as much as the model's."""
+        return self.is_known and not self.is_cpu
+
+
+@dataclass(frozen=True)
+class Scenario:
+    model: Architecture
+    config: Config
+    lengths: Lengths
+    hardware: Hardware
+
+    def under(self, config: Config) -> Self:
+        return replace(self, config=config)
+
+    @property
+    def is_grpo(self) -> bool:
+        return self.config.train.method == "grpo"
+
+    @property
+    def element(self) -> int:
+        """The bytes of a weight or an activation."""
+        precision = self.config.train.precision
+        return 4 if precision == "fp32" or (precision == "auto" and self.hardware.is_cpu) else 2
+
+    @property
+    def answers(self) -> tuple[float, float]:
+        """GRPO's mean answer, and the longest of a step."""
+        most = self.config.grpo.max_new_tokens
+        return min(most, self.lengths.answer or most / 2), self.lengths.longest_answer or most
+
+    @property
+    def samples(self) -> Lengths:
+        """Of what the passes run on: in GRPO, a prompt with an answer."""
+        own = self.lengths
+        if self.is_grpo:
+            answer, longest = self.answers[0], own.longest + self.config.grpo.max_new_tokens
+            square = own.square + 2 * own.mean * answer + answer**2
+            own = Lengths(own.mean + answer, square, longest, answer)
+        if not self.config.train.packing and self.config.train.micro_batch_size > 1:
+            padded = (own.mean + own.longest) / 2
+            own = replace(own, mean=padded, square=padded**2)
+        return own
+
+    @property
+    def is_even(self) -> bool:
+        return not self.is_grpo and self.lengths.mean == self.lengths.longest
+
+    @property
+    def tokens_per_step(self) -> float:
+        mean = self.lengths.mean + (self.answers[0] if self.is_grpo else 0)
+        return mean * self.config.samples_per_update * self.config.updates_per_step
+
+    def link(self, size: int, stride: int) -> Link:
+        """For groups of `size` ranks, `stride` apart, that all communicate at once."""
+        counts, hardware = set(self.config.cluster.ranks_per_node), self.hardware
+        if all(count % (size * stride) == 0 for count in counts):
+            return hardware.inside
+        sharing = min(max(counts), stride)
+        speed = min(hardware.inside.bytes_per_s, hardware.network.bytes_per_s / sharing)
+        return replace(hardware.network, bytes_per_s=speed)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one rank of a pipeline stage holds, counted in layers and in matrix elements."""
+
+    layers: int
+    trained_layers: int
+    recomputed_layers: int
+    has_head: bool
+    weights: float
+    trained_weights: float
+
+
+def stages_of(scenario: Scenario, layout: Layout) -> list[Stage]:
+    model, parallel, last = scenario.model, scenario.config.parallel, layout.pipeline - 1
+    only = scenario.config.train.last_layers
+    frozen, trained = model.num_hidden_layers - only if only else 0, []
+    for layers in layout.chunk_layers:
+        trained.append(max(0, layers - frozen))
+        frozen = max(0, frozen - layers)
+    most = 0 if parallel.recompute == "none" else parallel.recompute_layers or sum(trained)
+    layer = model.layer_weights / layout.tensor
+    table = model.vocab_size * model.hidden_size / layout.tensor
+    stages = []
+    for number in range(layout.pipeline):
+        own = slice(number, None, layout.pipeline)
+        layers, learning = sum(layout.chunk_layers[own]), trained[own]
+        tables = (number == 0) + (number == last and bool(last or not model.tie_word_embeddings))
+        stages.append(
+            Stage(
+                layers=layers,
+                trained_layers=sum(learning),
+                recomputed_layers=sum(min(count, most) for count in learning),
+                has_head=number == last,
+                weights=layers * layer + tables * table,
+                trained_weights=sum(learning) * layer + (0 if only else tables * table),
+            )
+        )
+    return stages

@@ -1,0 +1,133 @@
+"""The seconds of one update by part, averaged over the ranks."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from nodewise.analysis.estimate.rates import Rates
+from nodewise.analysis.estimate.scenario import Link, Scenario, Stage
+from nodewise.models.layout import Layout
+
+# Of traffic that overlaps with compute, the share that still shows, in the multiprocessors
+# that it takes.
+_SHOWS_ANYWAY = 0.15
+# Megatron sends so many weights at once, and nothing can hide the last bucket.
+_BUCKET = 40e6
+# Attention works in tiles, and on the diagonal much of each is wasted.
+_TILES = 256
+# Zeroing, the norm, AdamW, and the copy into the model's weights.
+_OPTIMIZER_BYTES = 34
+
+
+class Pass(NamedTuple):
+    """One micro-batch on one stage."""
+
+    forward: float
+    backward: float
+    tensor_traffic: float
+
+
+def passes_of(scenario: Scenario, layout: Layout, stages: list[Stage], graphs: bool) -> list[Pass]:
+    model, samples, rates = scenario.model, scenario.samples, Rates.of(scenario)
+    tensor, element = layout.tensor, scenario.element
+    tokens, weights = layout.micro_batch_size * samples.mean, model.layer_weights / tensor
+    heads = model.num_attention_heads * model.head_dim / tensor
+    stream = model.hidden_size / (tensor if layout.sequence_parallel else 1)
+
+    # A backward pass is twice a forward pass, and so is the traffic of its gradients' fp32 sums.
+    products = 2 * weights * tokens / rates.matmul + 2 * element * weights / rates.memory
+    scores = layout.micro_batch_size * (samples.square + _TILES * samples.mean)
+    attention = 2 * heads * scores / rates.attention
+    moved = 19 * stream + (4 * model.qkv_size + 8 * model.intermediate_size) / tensor
+    pointwise = tokens * element * moved / rates.memory / 3
+    forward = products + attention + pointwise + rates.kernels_s / 3
+    launch = 0 if graphs else rates.launch_s / 3
+
+    table = model.vocab_size * model.hidden_size / tensor
+    logits = layout.micro_batch_size * samples.targets * model.vocab_size / tensor
+    head = 2 * logits * model.hidden_size / rates.matmul
+    head += element * (2 * table + logits) / rates.memory
+    # GRPO computes its logits again for the backward pass. A frozen head takes no gradient.
+    head_back = head * (2 + scenario.is_grpo - bool(scenario.config.train.last_layers))
+
+    link = scenario.link(tensor, 1)
+    reduce = all_reduce(tokens * model.hidden_size * element, tensor, link)
+    is_full = scenario.config.parallel.recompute == "full"
+    again = max(forward, launch) if is_full else 0.6 * pointwise + 0.5 * max(0, launch - forward)
+    forward, scale = max(forward, launch), scenario.hardware.compute_factor
+    return [
+        Pass(
+            scale * (stage.layers * forward + stage.has_head * head),
+            scale * (2 * stage.trained_layers * forward + stage.recomputed_layers * again)
+            + scale * stage.has_head * head_back,
+            # Of the backward pass's two, Megatron hides half behind the weights' gradients.
+            reduce
+            * (2 * stage.layers + stage.trained_layers + 2 * is_full * stage.recomputed_layers),
+        )
+        for stage in stages
+    ]
+
+
+def update_seconds(
+    scenario: Scenario, layout: Layout, stages: list[Stage], passes: list[Pass]
+) -> dict[str, float]:
+    count, chunks = layout.micro_batches, layout.interleave
+    each = [sum(own) for own in passes]
+    mean, slowest = fmean(each), max(each)
+    whole = count * slowest + (sum(each) - slowest) / chunks
+    bubble = (layout.pipeline - 1) * mean / chunks
+    owned = max(stage.trained_weights for stage in stages)
+    optimizer = owned * (4 + _OPTIMIZER_BYTES / layout.data) / Rates.of(scenario).memory
+    return {
+        "compute": count * fmean(own.forward + own.backward for own in passes),
+        "bubble": bubble,
+        "uneven_stages": max(0, whole - count * mean - bubble),
+        "tensor_traffic": count * fmean(own.tensor_traffic for own in passes),
+        "pipeline_traffic": _pipeline_traffic(scenario, layout),
+        "data_traffic": _shown_data_traffic(scenario, layout, stages, passes),
+        "optimizer": optimizer * scenario.hardware.compute_factor,
+    }
+
+
+def data_traffic(scenario: Scenario, layout: Layout, stage: Stage) -> tuple[float, float]:
+    """Reducing the gradients and gathering the weights, if nothing hid them."""
+    link = scenario.link(layout.data, layout.tensor)
+    sizes = (4 * stage.trained_weights, scenario.element * stage.trained_weights)
+    reduce, gather = (all_reduce(size, layout.data, link) / 2 for size in sizes)
+    return reduce, gather
+
+
+def _shown_data_traffic(
+    scenario: Scenario, layout: Layout, stages: list[Stage], passes: list[Pass]
+) -> float:
+    def shown(stage: Stage, own: Pass) -> float:
+        reduce, gather = data_traffic(scenario, layout, stage)
+        if not scenario.config.parallel.overlap:
+            return reduce + gather
+        pairs = ((reduce, own.backward), (gather, own.forward))
+        least = max(_SHOWS_ANYWAY, _BUCKET / max(_BUCKET, stage.trained_weights))
+        return sum(max(least * traffic, traffic - cover) for traffic, cover in pairs)
+
+    return max(map(shown, stages, passes))
+
+
+def _pipeline_traffic(scenario: Scenario, layout: Layout) -> float:
+    if layout.pipeline == 1:
+        return 0
+    model = scenario.model
+    link = scenario.link(layout.pipeline, layout.tensor * layout.data)
+    size = layout.micro_batch_size * scenario.samples.mean * model.hidden_size * scenario.element
+    hop = (
+        link.latency_s
+        + size / (layout.tensor if layout.sequence_parallel else 1) / link.bytes_per_s
+    )
+    # The interleaved schedule sends while it computes.
+    steady = layout.micro_batches * (
+        layout.interleave * _SHOWS_ANYWAY if layout.interleave > 1 else 1
+    )
+    is_tied = model.tie_word_embeddings and not scenario.config.train.last_layers
+    tied = all_reduce(4 * model.vocab_size * model.hidden_size / layout.tensor, 2, link)
+    return 2 * hop * (steady + layout.pipeline - 1) + is_tied * tied
+
+
+def all_reduce(size: float, ranks: int, link: Link) -> float:
+    return 0 if ranks == 1 else link.latency_s + 2 * size * (ranks - 1) / ranks / link.bytes_per_s

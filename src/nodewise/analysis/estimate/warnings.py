@@ -1,0 +1,49 @@
+"""What to tell a user before a run that will not fit, or will waste much of its time."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nodewise.analysis.estimate.layouts import Prediction, every_layout, predict
+from nodewise.analysis.estimate.memory import capacity_gb
+from nodewise.analysis.estimate.scenario import Scenario
+
+WASTEFUL_BUBBLE = 0.25
+_GAIN = 1.25
+
+
+def layout_warnings(scenario: Scenario, layouts: list[Prediction] | None = None) -> Iterator[str]:
+    """Memory and speed are judged only on a device that is known; a bubble is there on any."""
+    own, hardware = predict(scenario), scenario.hardware
+    idle = own.layout.bubble
+    if idle >= WASTEFUL_BUBBLE:
+        yield (
+            f"the pipeline bubble idles {idle:.0%} of the time, as {own.layout.micro_batches}"
+            f" micro-batch(es) feed {own.layout.pipeline} stages"
+        )
+    if hardware.knows_memory or layouts:
+        yield from fit_warnings(scenario, (layouts or every_layout(scenario))[0])
+
+
+def fit_warnings(scenario: Scenario, best: Prediction) -> Iterator[str]:
+    own, hardware = predict(scenario), scenario.hardware
+    change = as_flags(best.changes_from(scenario.config))
+    if not own.fits:
+        unless = "" if scenario.lengths.is_known else " if samples are as long as data.max_length"
+        yield (
+            f"this layout needs about {own.memory.total:.1f} GiB{unless}, but each"
+            f" {hardware.device.name} has room for {capacity_gb(scenario):.1f}. "
+            + (f"This fits: {change}" if best.fits else f"No layout fits. {WHAT_SHRINKS}")
+        )
+    elif own.step_s > _GAIN * best.step_s:
+        yield f"{own.step_s / best.step_s:.1f} times this speed is predicted with {change}"
+
+
+WHAT_SHRINKS = "Use more devices, a lower data.max_length, or train.last_layers"
+
+
+def as_flags(change: Mapping[str, Any]) -> str:
+    texts = (v if isinstance(v, str) else json.dumps(v) for v in change.values())
+    pairs = (f"{key}={text}" for key, text in zip(change, texts, strict=True))
+    return " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)

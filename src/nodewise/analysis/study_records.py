@@ -1,0 +1,173 @@
+"""The files in which a sweep or a scaling study is recorded."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from nodewise.analysis.estimate.layouts import predict
+from nodewise.analysis.estimate.scenario import Scenario
+from nodewise.core.config import yaml_text
+from nodewise.core.config.loader import nested
+from nodewise.core.storage.csv_files import write_table
+from nodewise.core.storage.files import read_json, write_json, write_text
+from nodewise.core.storage.run_folder import RunFolder, StudyFolder
+from nodewise.errors import UserError
+
+Point = dict[str, Any]
+OUT_OF_MEMORY, DIVERGED, INTERRUPTED = "out of memory", "diverged", "interrupted"
+
+
+class Trial(BaseModel):
+    """`trials/<number>/trial.json`. The states have Optuna's names."""
+
+    number: int
+    point: Point
+    state: Literal["WAITING", "RUNNING", "COMPLETE", "PRUNED", "FAIL"] = "RUNNING"
+    # By objective. Throughput is the mean of `measurements`, one for each launch.
+    values: dict[str, float] = {}
+    measurements: list[float] = []
+    memory_gb: float | None = None
+    predicted_throughput: float | None = None
+    predicted_memory_gb: float | None = None
+    # Its few steps fitted, but a step with the longest samples is predicted not to.
+    is_tight: bool = False
+    reason: str = ""
+    device_seconds: float = 0
+    # The command and the job of it that ran the trial last, and Optuna's number for it.
+    submission: str = ""
+    worker: str = ""
+    asked: int | None = None
+
+    @property
+    def value(self) -> float | None:
+        return next(iter(self.values.values()), None)
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("WAITING", "RUNNING")
+
+    def expect(self, scenario: Scenario) -> None:
+        """A CPU rank's memory is mostly the interpreter's, which the planner does not count."""
+        found = predict(scenario)
+        self.predicted_throughput = found.tokens_per_s
+        self.predicted_memory_gb = None if scenario.hardware.is_cpu else found.memory.total
+
+    def place(self, folder: StudyFolder) -> RunFolder:
+        return RunFolder(folder.trials / f"{self.number:04d}")
+
+    def record(self, folder: StudyFolder) -> Path:
+        return self.place(folder).root / "trial.json"
+
+    def save(self, folder: StudyFolder) -> None:
+        write_json(self.record(folder), self.model_dump())
+
+    def interrupt(self, study: "Study") -> None:
+        """A trial that trains to its end has checkpoints, and waits to be taken up again."""
+        self.state, self.reason = "FAIL" if study.only_times else "WAITING", INTERRUPTED
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key}={_short(value)}" for key, value in self.point.items())
+
+
+class Study(BaseModel):
+    """`study.json`."""
+
+    format_version: int = 1
+    id: str
+    identity: str
+    objectives: list[str]
+    status: Literal["running", "finished", "failed"] = "running"
+    best: int | None = None
+    # The command that worked on it last.
+    submission: str = ""
+    # Points that the planner left out, as too large for the device.
+    too_large: int = 0
+    is_over_budget: bool = False
+    # Of a scaling study: the points of `strong` and of `weak`.
+    curves: dict[str, list[Point]] = {}
+
+    @property
+    def only_times(self) -> bool:
+        return self.objectives == ["throughput"]
+
+    def merits(self, trial: Trial) -> tuple[float, ...]:
+        """More is better in each."""
+        return tuple(
+            trial.values[name] * (1 if maximises(name) else -1) for name in self.objectives
+        )
+
+    def ranking(self, trials: list[Trial]) -> list[Trial]:
+        """The complete trials, by the first objective and then the others."""
+        complete = [trial for trial in trials if trial.state == "COMPLETE"]
+        safe = [trial for trial in complete if not trial.is_tight]
+        return sorted(safe or complete, key=self.merits, reverse=True)
+
+    def front(self, trials: list[Trial]) -> list[Trial]:
+        """Those that no other trial beats in one objective without losing in another."""
+        front: list[Trial] = []
+        for trial in self.ranking(trials):
+            own, others = self.merits(trial), map(self.merits, front)
+            if not any(
+                o != own and all(a >= b for a, b in zip(o, own, strict=True)) for o in others
+            ):
+                front.append(trial)
+        return front
+
+    def save(self, folder: StudyFolder) -> None:
+        write_json(folder.study, self.model_dump())
+
+
+def maximises(objective: str) -> bool:
+    return not objective.endswith("loss")
+
+
+def trial_at(point: Point, trials: list[Trial]) -> Trial | None:
+    return next((trial for trial in reversed(trials) if trial.point == point), None)
+
+
+def efficiency(study: Study, trials: list[Trial], trial: Trial) -> float | None:
+    """In a scaling study: throughput for each node, over that on the fewest nodes that ran."""
+    first = (trial_at(point, trials) for point in study.curves.get("strong", ()))
+    base = next((each for each in first if each and each.value), None)
+    if not (base and base.value and trial.value):
+        return None
+    return float(
+        trial.value / trial.point["cluster.nodes"] / base.value * base.point["cluster.nodes"]
+    )
+
+
+def read_study(folder: StudyFolder) -> Study | None:
+    stored = read_json(folder.study)
+    if stored and stored["format_version"] > 1:
+        raise UserError(f"{folder.root} was written by a later nodewise. Upgrade, or change name.")
+    return Study.model_validate(stored) if stored else None
+
+
+def read_trials(folder: StudyFolder) -> list[Trial]:
+    trials = [Trial.model_validate(read_json(file)) for file in folder.trials.glob("*/trial.json")]
+    return sorted(trials, key=lambda trial: trial.number)
+
+
+def write_results(folder: StudyFolder, study: Study, trials: list[Trial]) -> None:
+    """`trials.csv`, and for a sweep `best.yaml` once a trial is complete."""
+    keys = list(trials[0].point) if trials else []
+    several, front = study.objectives if study.objectives[1:] else [], study.front(trials)
+    more = [*several, "pareto"] if several else []
+    rows: list[list[Any]] = [["number", "state", "value", *keys, *more, "memory_gb", "reason"]]
+    for trial in trials:
+        cells = [trial.point[key] for key in keys]
+        cells += [*map(trial.values.get, several), trial in front] if several else []
+        rows.append([trial.number, trial.state, trial.value, *cells, trial.memory_gb, trial.reason])
+    write_table(folder.trials_csv, rows)
+    if front and not study.curves:
+        best, study.best = front[0], front[0].number
+        values = ", ".join(f"{name} = {value:.6g}" for name, value in best.values.items())
+        write_text(
+            folder.best, f"# Trial {best.number}: {values}\n{yaml_text.dump(nested(best.point))}"
+        )
+    study.save(folder)
+
+
+def _short(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,144 @@
+"""A run folder's files, as the MLflow runs that they should become. Needs no MLflow."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nodewise.analysis.lm_eval_scores import MODELS, read_scores
+from nodewise.analysis.study_records import efficiency, read_study, read_trials
+from nodewise.core.config import yaml_text
+from nodewise.core.config.secrets import HIDDEN, SECRET_NAME, Secrets
+from nodewise.core.storage.cache import fingerprint
+from nodewise.core.storage.files import read_json
+from nodewise.core.storage.run_folder import RunFolder
+
+_STATUS = {"COMPLETE": "FINISHED", "FAIL": "FAILED", "PRUNED": "KILLED", "WAITING": "KILLED"}
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    name: str
+    status: str
+    config: Path
+    parent: str | None = None
+    point: Mapping[str, Any] = field(default_factory=dict)
+    steps: Path | None = None
+    results: Mapping[str, float | None] = field(default_factory=dict)
+    # The step that `results` belong to.
+    last_step: int = 0
+    tags: Mapping[str, str] = field(default_factory=dict)
+    artifacts: tuple[Path, ...] = ()
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever anything but the step metrics does."""
+        times = [path.stat().st_mtime_ns for path in self.artifacts if path.exists()]
+        return fingerprint([self.status, dict(self.results), dict(self.tags), times])
+
+    def parameters(self) -> dict[str, str]:
+        values = dict(_flatten(yaml_text.read(self.config)[0])) | dict(self.point)
+        return {key: _shown(key, value) for key, value in values.items()}
+
+
+def records_of(folder: RunFolder) -> Iterator[Record]:
+    """Parents come before their children. Runs that were set aside may have steps left to send."""
+    for each in [*map(RunFolder, sorted(folder.earlier.glob("*"))), folder]:
+        yield from _run(each, folder.root.name, is_current=each is folder)
+        for stage in ("sweep", "scale"):
+            yield from _study(each, stage, folder.root.name)
+
+
+def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[Record]:
+    state = read_json(folder.state)
+    if not state or not folder.config.exists():
+        return
+    provenance = read_json(folder.provenance, {})
+    facts = {key: provenance[key] for key in ("code", "packages") if key in provenance}
+    if provenance:
+        facts["model"] = {key: provenance["model"][key] for key in ("path", "revision")}
+        facts["data"] = {side: list(d["files"].values()) for side, d in provenance["data"].items()}
+        facts["segment"] = provenance["segments"][-1]
+    scores = found.scores if (found := read_scores(folder)) else []
+    abandoned = state["status"] == "stopped" or (state["status"] == "running" and not is_current)
+    yield Record(
+        id=state["id"],
+        name=name,
+        status="KILLED" if abandoned else state["status"].upper(),
+        config=folder.config,
+        steps=folder.metrics,
+        results={
+            f"eval/{model}/{metric}": value
+            for model in ("base", "trained")
+            for metric, value in read_json(folder.evaluation(model), {}).items()
+        }
+        | {f"tasks/{m}/{s.task}/{s.metric}": getattr(s, m) for s in scores for m in MODELS}
+        | {"perf/goodput": state.get("goodput")},
+        last_step=state["steps"],
+        tags={f"provenance.{key}": _shown(key, value) for key, value in _flatten(facts)},
+        artifacts=(
+            folder.provenance,
+            folder.eval_metrics,
+            folder.scores,
+            folder.eval / "trained.samples.jsonl",
+            folder.completions,
+            folder.report,
+        ),
+    )
+
+
+def _study(run: RunFolder, stage: str, name: str) -> Iterator[Record]:
+    folder = run.study_of(stage)
+    if (study := read_study(folder)) is None:
+        return
+    trials = read_trials(folder)
+    best = next((trial for trial in trials if trial.number == study.best), None)
+    yield Record(
+        id=study.id,
+        name=f"{name} {stage}",
+        status=study.status.upper(),
+        config=folder.config,
+        results={f"best/{key}": value for key, value in best.values.items()} if best else {},
+        last_step=len(trials),
+        tags={
+            f"best.{key}": _shown(key, value) for key, value in (best.point if best else {}).items()
+        },
+        artifacts=(folder.trials_csv, folder.best, run.report),
+    )
+    for trial in trials:
+        curves = ", ".join(curve for curve, points in study.curves.items() if trial.point in points)
+        results = trial.values | {"memory_gb": trial.memory_gb}
+        results["efficiency"] = efficiency(study, trials, trial)
+        yield Record(
+            id=f"{study.id}-{trial.number}",
+            name=f"{trial.point['cluster.nodes']} node(s), {curves}"
+            if curves
+            else f"trial {trial.number}",
+            status=_STATUS.get(trial.state, trial.state),
+            config=folder.config,
+            parent=study.id,
+            point=trial.point,
+            steps=trial.place(folder).metrics,
+            results={f"{stage}/{key}": value for key, value in results.items()},
+            tags={
+                key: text for key, text in (("reason", trial.reason), ("scaling", curves)) if text
+            },
+        )
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _shown(key: str, value: Any) -> str:
+    """A store is often shared, so passwords stay out of it."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if key.startswith("cluster.") and SECRET_NAME.search(f"{key} {text}"):
+        return HIDDEN
+    return Secrets({}).hide(text)

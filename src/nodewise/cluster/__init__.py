@@ -1,0 +1,1 @@
+"""Starts and watches processes on nodes, and reports how they ended."""

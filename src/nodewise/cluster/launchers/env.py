@@ -1,0 +1,117 @@
+"""Platforms that start the same command on every node, and say in variables which node it is.
+
+The first node runs the pipeline. The others wait for its invitation, in the folder that they share,
+and then run its script with a connection to it as their input and output.
+"""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from nodewise.cluster.launchers.base import Launcher, Link, spawn
+from nodewise.cluster.preflight.probe import listen
+from nodewise.core.config.sections.cluster import Cluster
+from nodewise.core.process_signals import die_with_parent
+from nodewise.core.storage.files import read_json, write_json
+from nodewise.errors import UserError
+
+_KNOWN = [
+    {"rank": "NODE_RANK", "master": "MASTER_ADDR", "port": "MASTER_PORT", "nodes": "NNODES"},
+    {
+        **{"rank": "MLP_ROLE_INDEX", "master": "MLP_WORKER_0_HOST"},
+        **{"port": "MLP_WORKER_0_PORT", "nodes": "MLP_WORKER_NUM"},
+    },
+]
+_INVITATION = "invitation.json"
+
+
+class Seat(NamedTuple):
+    rank: int
+    master: str
+    port: int
+
+
+def seat_of(cluster: Cluster) -> Seat | None:
+    """None if no platform has started this process."""
+    for names in [dict(cluster.platform_variables)] if cluster.platform_variables else _KNOWN:
+        given = {part: os.environ[name] for part, name in names.items() if os.environ.get(name)}
+        if not {"rank", "master"} <= given.keys():
+            continue
+        for part in ("rank", "port", "nodes"):
+            if not given.get(part, "0").isdecimal():
+                raise UserError(f"{names[part]} is {given[part]!r}, but must be a whole number.")
+        rank, nodes = int(given["rank"]), int(given.get("nodes", cluster.nodes))
+        if nodes != cluster.nodes or rank >= nodes:
+            name = names["nodes" if nodes != cluster.nodes else "rank"]
+            raise UserError(
+                f"{name} is {os.environ[name]}, but cluster.nodes is {cluster.nodes}. Set that to"
+                " the number of nodes that the platform starts."
+            )
+        return Seat(rank, given["master"], int(given.get("port", 0)))
+    return None
+
+
+class Platform(Launcher):
+    def start(self, script: Path) -> Iterator[Link | None]:
+        seat, token = seat_of(self.cluster), secrets.token_hex(16)
+        assert seat is not None
+        try:
+            server = listen(port=seat.port)
+        except OSError:
+            server = listen()
+        invitation = script.parent.parent / _INVITATION
+        with server:
+            server.settimeout(0.1)
+            port = server.getsockname()[1]
+            write_json(invitation, {"port": port, "token": token, "script": str(script)})
+            yield spawn(0, ["bash", str(script), "0"])
+            awaited = {f"{token} {node:8d}".encode(): node for node in range(1, self.cluster.nodes)}
+            try:
+                while awaited:
+                    yield _admit(server, awaited)
+            finally:
+                invitation.unlink(missing_ok=True)
+
+
+def _admit(server: socket.socket, awaited: dict[bytes, int]) -> Link | None:
+    with contextlib.suppress(OSError):
+        connection = server.accept()[0]
+        connection.settimeout(2)
+        said = connection.recv(len(next(iter(awaited))), socket.MSG_WAITALL)
+        for password in awaited:
+            if hmac.compare_digest(said, password):
+                connection.settimeout(None)
+                streams = connection.makefile("wb"), connection.makefile("rb")
+                return Link(awaited.pop(password), *streams, lambda: _hang_up(connection))
+    return None
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with connection, contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def follow_invitation(seat: Seat, submission: Path) -> str | None:
+    """Serve one launch, if one is waiting. Returns why the first node could not be reached."""
+    # Listing the folder makes an NFS client look again.
+    if not any(submission.glob("invitation.*")) or not (
+        given := read_json(submission / _INVITATION)
+    ):
+        return None
+    try:
+        connection = socket.create_connection((seat.master, given["port"]), timeout=5)
+    except OSError as error:
+        return f"cannot reach the first node at {seat.master}, port {given['port']}: {error}"
+    with connection:
+        connection.settimeout(None)
+        connection.sendall(f"{given['token']} {seat.rank:8d}".encode())
+        command = ["bash", given["script"], str(seat.rank)]
+        both = connection.fileno()
+        subprocess.run(command, stdin=both, stdout=both, check=False, preexec_fn=die_with_parent)
+    return None

@@ -1,0 +1,152 @@
+"""The leader's end of the wire: it hears all nodes, keeps their logs, and notices a silent one."""
+
+import collections
+import contextlib
+import queue
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO
+
+from nodewise.cluster.agent import protocol
+from nodewise.cluster.agent.protocol import Message
+from nodewise.cluster.failures import Failure, LaunchFailed
+from nodewise.cluster.launchers.base import Link
+from nodewise.core.config.secrets import Secrets
+from nodewise.errors import UserError
+
+_LABEL = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
+# What srun itself says of a task that has died, and of a node that has.
+_SRUN_LOST = re.compile(r"srun: error: (?:\S+: tasks? (\d+)\S*: |Node failure on (\S+))")
+_TICK_S = 0.05
+
+
+class Nodes:
+    def __init__(
+        self, hosts: list[str], logs: Path, secrets: Secrets, tick: Callable[[], None]
+    ) -> None:
+        """`tick` is called several times a second, for as long as the leader waits."""
+        self.hosts, self._logs, self._secrets, self._tick = list(hosts), logs, secrets, tick
+        self._links: list[tuple[Link, queue.SimpleQueue[str | None]]] = []
+        self._inbox: queue.SimpleQueue[tuple[int | None, Message]] = queue.SimpleQueue()
+        self._tails = [collections.deque[str](maxlen=6) for _ in hosts]
+        # Seconds that this process has been awake: a job that is suspended has not hung.
+        self.clock, self._last_tick, self._last_beat = 0.0, time.monotonic(), 0.0
+        self.heard: dict[int, float] = {}
+        self.ended: set[int] = set()
+        self.silence: float = protocol.SILENCE_S
+
+    def log_of(self, node: int) -> Path:
+        return Path(f"{self._logs}-node{node}.log")
+
+    def add(self, link: Link) -> None:
+        outbox = queue.SimpleQueue[str | None]()
+        self._links.append((link, outbox))
+        threading.Thread(target=self._read, args=(link,), daemon=True).start()
+        # A frozen node must not hold up the leader's writes.
+        threading.Thread(target=_write, args=(link, outbox), daemon=True).start()
+
+    def tell(self, kind: str, **fields: object) -> None:
+        """All nodes get every message, since srun has one input for them all."""
+        text = protocol.encode({"kind": kind, **fields})
+        for _, outbox in self._links:
+            outbox.put(text)
+
+    def listen(self) -> Iterator[tuple[int, Message]]:
+        """What has come in, after a short wait. Raises if a node is gone."""
+        time.sleep(_TICK_S)
+        now = time.monotonic()
+        self.clock, self._last_tick = self.clock + min(1, now - self._last_tick), now
+        if self.clock - self._last_beat > 1:
+            self._last_beat = self.clock
+            self.tell("beat")
+        self._tick()
+        while not self._inbox.empty():
+            node, message = self._inbox.get()
+            if message["kind"] == "gone":
+                self._mourn(node, message["text"])
+            elif node is not None and self._is_news(node, message):
+                yield node, message
+        for node, last in self.heard.items():
+            if node not in self.ended and self.clock - last > self.silence:
+                raise self.failed(node, "lost", f"it has not answered for {self.silence:g} s")
+
+    def failed(self, node: int, kind: str, text: str) -> LaunchFailed:
+        fields = {"kind": kind, "message": text, "host": self.hosts[node], "node": node}
+        return LaunchFailed(Failure.model_validate(fields), self.log_of(node))
+
+    def close(self) -> None:
+        self.tell("end")
+        for _, outbox in self._links:
+            outbox.put(None)
+        with ThreadPoolExecutor(64) as threads:
+            list(threads.map(lambda pair: pair[0].end(), self._links))
+
+    def _is_news(self, node: int, message: Message) -> bool:
+        if message["kind"] == "refusal":
+            text = f"cannot start on {self.hosts[node]}: {message['text']}"
+            raise UserError(f"{text}\nLog: {self.log_of(node)}")
+        self.heard[node] = self.clock
+        if message["kind"] == "hello":
+            self.hosts[node] = message["host"]
+        elif message["kind"] == "ended":
+            self.ended.add(node)
+        return True
+
+    def _mourn(self, node: int | None, text: str) -> None:
+        living = set(range(len(self.hosts))) - self.ended
+        gone = sorted(living if node is None else living & {node})
+        if gone:
+            node = min(gone, key=lambda node: self.heard.get(node, -1))
+            said = "\n".join([*self._tails[node], text]).strip()
+            last = f". Its last output:\n{said}" if said else ""
+            if node in self.heard:
+                raise self.failed(node, "lost", f"its agent has ended{last}")
+            raise self.failed(node, "missing", f"it ended before it had joined{last}")
+
+    def _read(self, link: Link) -> None:
+        decoders: dict[int, protocol.Decoder] = collections.defaultdict(protocol.Decoder)
+        from_srun, files = "", dict[int, IO[bytes]]()
+        with contextlib.suppress(OSError, ValueError):
+            for raw in link.receive:
+                node, line = link.node, raw.decode(errors="replace").removesuffix("\n")
+                if node is None and (labelled := _LABEL.fullmatch(line)):
+                    node, line = int(labelled[1]), labelled[2]
+                if node is None:
+                    self._hear_srun(from_srun := self._secrets.hide(line))
+                elif (message := decoders[node].feed(line)) and message["kind"] == "log":
+                    self._log(node, self._secrets.hide(message["text"]), files)
+                elif message:
+                    self._inbox.put((node, message))
+        for file in files.values():
+            with contextlib.suppress(OSError):
+                file.close()
+        self._inbox.put((link.node, {"kind": "gone", "text": from_srun}))
+
+    def _hear_srun(self, line: str) -> None:
+        print(line, file=sys.stderr)
+        if (lost := _SRUN_LOST.match(line)) and (lost[1] or lost[2] in self.hosts):
+            node = int(lost[1]) if lost[1] else self.hosts.index(lost[2])
+            self._inbox.put((node, {"kind": "gone", "text": line}))
+
+    def _log(self, node: int, text: str, files: dict[int, IO[bytes]]) -> None:
+        self._tails[node].append(text)
+        # On a full disk the ranks say so themselves.
+        with contextlib.suppress(OSError):
+            # Kept open: on NFS, closing it after each line would hold up the beats behind a burst.
+            if node not in files:
+                files[node] = self.log_of(node).open("ab", buffering=0)
+            files[node].write(f"{text}\n".encode(errors="replace"))
+        if node in self.heard:
+            self.heard[node] = self.clock
+
+
+def _write(link: Link, outbox: queue.SimpleQueue[str | None]) -> None:
+    with contextlib.suppress(OSError, ValueError), link.send:
+        while text := outbox.get():
+            link.send.write(text.encode())
+            link.send.flush()

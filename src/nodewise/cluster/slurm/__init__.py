@@ -1,0 +1,1 @@
+"""Slurm's commands, and the resources that a job asks for."""

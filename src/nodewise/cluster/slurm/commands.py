@@ -1,0 +1,124 @@
+"""Questions and orders to Slurm."""
+
+import re
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass
+
+from nodewise.cluster.accelerators import ACCELERATORS
+from nodewise.core.config import units
+from nodewise.errors import NodewiseError
+
+_DEVICES = {kind.gres for kind in ACCELERATORS.values() if kind.gres}
+_BUSY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily unavailable|standby mode")
+_PAUSES_S = (1, 5, 15, 30)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Sizes are those of its largest node."""
+
+    name: str
+    is_default: bool
+    max_minutes: int | None
+    nodes: int
+    cpus: int
+    memory_mb: int
+    # Devices on a node, by the name of their GRES.
+    devices: dict[str, int]
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    # Its nodes, or why it waits.
+    where: str
+
+
+def available() -> bool:
+    return shutil.which("sinfo") is not None
+
+
+def partitions() -> dict[str, Partition]:
+    rows: dict[str, list[list[str]]] = {}
+    for line in _ask("sinfo", "--noheader", "--exact", "--all", "--format=%P|%l|%D|%c|%m|%G"):
+        name, *fields = line.split("|")
+        rows.setdefault(name, []).append(fields)
+    found = [
+        Partition(
+            name=name.removesuffix("*"),
+            is_default=name.endswith("*"),
+            max_minutes=units.minutes(kinds[0][0]) if kinds[0][0][0].isdigit() else None,
+            nodes=sum(int(kind[1]) for kind in kinds),
+            cpus=max(int(kind[2]) for kind in kinds),
+            memory_mb=max(int(kind[3]) for kind in kinds),
+            devices={d: max(device_count(kind[4], d) for kind in kinds) for d in _DEVICES},
+        )
+        for name, kinds in rows.items()
+    ]
+    return {partition.name: partition for partition in found}
+
+
+def device_count(gres: str, name: str) -> int:
+    """From GRES such as `gpu:h100:8(S:0-1),nic:2`."""
+    entries = (entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(","))
+    return sum(int(e[-1]) if e[-1].isdigit() else 1 for e in entries if e[0] == name)
+
+
+def allocated_hosts(job: str) -> list[str]:
+    """In the order in which `srun` numbers them."""
+    (nodes,) = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%N")
+    return _ask("scontrol", "show", "hostnames", nodes)
+
+
+def job_times(job: str, patient: bool = True) -> tuple[int, int | None]:
+    """Seconds run, and seconds left if there is a limit."""
+    (line,) = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%M %L", patient=patient)
+    elapsed, left = map(_seconds, line.split())
+    return elapsed or 0, left
+
+
+def _seconds(text: str) -> int | None:
+    if not text[0].isdigit():
+        return None
+    parts = reversed(re.split("[-:]", text))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+def jobs_named(name: str) -> list[QueuedJob]:
+    """Those that wait or run."""
+    lines = _ask("squeue", "--noheader", "--all", f"--name={name}", "--format=%i|%T|%R")
+    return [QueuedJob(*(part.strip("()") for part in line.split("|", 2))) for line in lines]
+
+
+def is_running(job: str) -> bool:
+    return _ask("squeue", "--noheader", f"--jobs={job}", "--format=%T") == ["RUNNING"]
+
+
+def requeue(job: str) -> None:
+    _ask("scontrol", "requeue", job)
+
+
+def cancel(jobs: list[str]) -> None:
+    if jobs:
+        _ask("scancel", "--quiet", *jobs)
+
+
+def _ask(*command: str, patient: bool = True) -> list[str]:
+    """A busy or restarting controller is asked again."""
+    pauses = list(_PAUSES_S if patient else ())
+    while True:
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=60 if patient else 3, check=False
+            )
+            if done.returncode == 0:
+                return [line.strip() for line in done.stdout.splitlines() if line.strip()]
+            cause = done.stderr.strip()
+        except (OSError, subprocess.TimeoutExpired) as error:
+            cause = str(error)
+        if not (pauses and _BUSY.search(cause)):
+            raise NodewiseError(f"{' '.join(command)} failed: {cause}")
+        time.sleep(pauses.pop(0))

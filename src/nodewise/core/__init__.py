@@ -1,0 +1,1 @@
+"""The config, the specs made from it, and files on the shared disk."""

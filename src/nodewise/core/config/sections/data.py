@@ -1,0 +1,83 @@
+"""The `data` keys."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+
+from nodewise.core.config.column_names import KNOWN
+from nodewise.core.config.fields import Location, PathOrId, Section, as_list, result
+from nodewise.core.config.plain_template import PLAIN
+
+
+def _as_source(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+def _known_columns(columns: dict[str, str | None]) -> dict[str, str | None]:
+    for ours, theirs in columns.items():
+        if theirs is not None and ours not in KNOWN:
+            raise ValueError(
+                f"`{ours}` is not one of {', '.join(KNOWN)}. In `columns`, these come first and the"
+                " file's names second, as in {question: my_column}"
+            )
+    return columns
+
+
+class Source(Section):
+    path: PathOrId
+    # Of an entry in the dataset_info.json that `path` names.
+    name: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    columns: Annotated[dict[str, str | None], AfterValidator(_known_columns)] | None = None
+    weight: float | None = Field(None, gt=0)
+
+
+def _all_or_no_weights(sources: list[Source]) -> list[Source]:
+    if len({source.weight is None for source in sources}) > 1:
+        raise ValueError("needs a `weight` on every source, or on none")
+    return sources
+
+
+def _no_weights(sources: list[Source]) -> list[Source]:
+    if any(source.weight for source in sources):
+        raise ValueError("cannot have a `weight`, as its files take turns")
+    return sources
+
+
+def _keeping_plain(value: Any, as_location: Any) -> Any:
+    is_built_in = str(value) == PLAIN and not Path(PLAIN).is_file()
+    return Path(PLAIN) if is_built_in else as_location(value)
+
+
+Sources = Annotated[
+    list[Annotated[Source, BeforeValidator(_as_source)]],
+    BeforeValidator(as_list),
+    Field(min_length=1),
+]
+
+
+class Data(Section):
+    train: Annotated[Sources, AfterValidator(_all_or_no_weights)] = result(
+        ...,
+        "A file, folder, glob or hub data set, or a list of them. As `{path: …}`, one may have"
+        " `columns`, a `weight`, a `name` in a dataset_info.json, or a `subset` and `split`.",
+    )
+    valid: Annotated[Sources, AfterValidator(_no_weights)] | None = result(
+        None, "Validation data. Default: held out from `train`."
+    )
+    valid_share: float = result(
+        0.05, "The share held out when `valid` is not set; 1,000 prompts at most.", gt=0, lt=1
+    )
+    max_length: int = result(
+        512,
+        "Tokens in a sample; longer chats are cut. In GRPO, in a prompt; longer ones are dropped.",
+        ge=2,
+    )
+    max_rows: int | None = result(None, "Take only the first rows of each `train` source.", ge=1)
+    system_prompt: str | None = result(None, "For chats that have none of their own.", min_length=1)
+    chat_template: Annotated[Location, WrapValidator(_keeping_plain)] | None = result(
+        None, "A Jinja file to use in place of the model's, or `plain` for a base model."
+    )

@@ -1,0 +1,97 @@
+"""The `train`, `engine` and `parallel` keys."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    PositiveInt,
+    model_validator,
+)
+
+from nodewise.core.config.fields import PathOrId, Section, bookkeeping, layout, result
+from nodewise.core.config.secrets import SECRET_ARGUMENT
+
+Method = Literal["sft", "pretrain", "grpo"]
+
+
+def _without_secrets(arguments: dict[str, Any]) -> dict[str, Any]:
+    if name := next(filter(SECRET_ARGUMENT.search, arguments), None):
+        raise ValueError(f"{name} would show in logs and process lists. Set it in cluster.env")
+    return arguments
+
+
+class Train(Section):
+    engine: Literal["mcore", "swift", "llamafactory", "verl", "megatron-lm"] = result(
+        "mcore", "The trainer."
+    )
+    method: Method = result("sft", "`sft` on chats, `pretrain` on text, or `grpo` on prompts.")
+    steps: int | None = result(None, "Optimizer steps. Give this or `epochs`.", ge=1)
+    epochs: float | None = result(None, "Passes over the data. Default: 1.", gt=0)
+    global_batch_size: int = result(8, "Samples in a step, over all ranks; in GRPO, prompts.", ge=1)
+    micro_batch_size: int = layout(1, "Samples that a rank runs at once.", ge=1)
+    packing: bool = layout(True, "Join a micro-batch's samples end to end, with no padding.")
+    cuda_graphs: bool = layout(
+        True, "Replay training and decoding from CUDA graphs where launching would be the limit."
+    )
+    lr: float = result(1e-5, "The peak learning rate.", gt=0)
+    min_lr: float = result(0.0, "The rate at the end of the decay.", ge=0)
+    schedule: Literal["cosine", "linear", "constant"] = result("cosine", "How the rate decays.")
+    warmup_steps: int = result(0, "Steps of linear warm-up from zero.", ge=0)
+    decay_steps: int | None = result(
+        None, "The step at which the decay ends. Default: the last. Pin it to extend a run.", ge=1
+    )
+    weight_decay: float = result(0.01, "AdamW's decay. Norms and biases get none.", ge=0)
+    adam_beta1: float = result(0.9, "AdamW's first beta.", ge=0, lt=1)
+    adam_beta2: float = result(0.999, "AdamW's second beta.", ge=0, lt=1)
+    adam_eps: float = result(1e-8, "AdamW's epsilon.", gt=0)
+    clip_grad: float = result(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+    last_layers: int | None = result(
+        None, "Train only this many of the last layers, and freeze all else.", ge=1
+    )
+    precision: Literal["auto", "bf16", "fp32"] = result(
+        "auto", "`auto` is bf16 on an accelerator and fp32 on a CPU, and stays as a run began."
+    )
+    save_every: int = bookkeeping(500, "Steps between checkpoints. The last is saved too.", ge=1)
+    keep_checkpoints: int = bookkeeping(3, "How many of the newest checkpoints to keep.", ge=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give train.steps or train.epochs, not both")
+        if self.min_lr > self.lr:
+            raise ValueError(f"train.min_lr is above train.lr ({self.lr:g}); try {self.lr / 10:g}")
+        return self
+
+
+class Engine(Section):
+    python: PathOrId | None = layout(
+        None, "The interpreter that has the other trainer. Default: `cluster.python`."
+    )
+    entry: Annotated[PathOrId, AfterValidator(os.path.expanduser)] | None = result(
+        None, "The module or `.py` script to run, if not the usual one. Megatron-LM needs it."
+    )
+    args: Annotated[dict[str, Any], AfterValidator(_without_secrets)] = result(
+        {}, "That trainer's own arguments, by name. Layers add to them."
+    )
+
+
+class Parallel(Section):
+    auto: bool = layout(
+        False, "Sweep the layouts, and train with the fastest. Or `parallel: auto`."
+    )
+    tensor: int = layout(1, "Ranks that split each layer.", ge=1)
+    pipeline: int = layout(1, "Pipeline stages. The data parallel size is what remains.", ge=1)
+    sequence: bool = layout(True, "Split norms and residuals over the tensor ranks too.")
+    interleave: int = layout(1, "Model chunks on each stage; more shrink the bubble.", ge=1)
+    stage_layers: list[PositiveInt] | None = layout(
+        None, "Layers in each stage (or chunk), in order. Default: equal shares."
+    )
+    recompute: Literal["none", "selective", "full"] = layout(
+        "none",
+        "`selective` recomputes norms and SwiGLU in the backward pass; `full`, whole layers.",
+    )
+    recompute_layers: int | None = layout(
+        None, "How many layers of each stage (or chunk) recompute. Default: all.", ge=1
+    )
+    overlap: bool = layout(True, "Overlap data parallel traffic with compute.")

@@ -1,0 +1,63 @@
+"""A model's shape and maths."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+
+class Rope(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"]
+    rope_theta: PositiveFloat
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_max_position_embeddings: PositiveInt = 8192
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    # YaRN lengthens queries and keys by this as it rotates them.
+    attention_factor: PositiveFloat = 1.0
+
+
+class Architecture(BaseModel):
+    """Fields carry config.json's names."""
+
+    model_config = ConfigDict(frozen=True)
+
+    model_type: str
+    num_hidden_layers: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    vocab_size: PositiveInt
+    max_position_embeddings: PositiveInt
+    rope: Rope
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    initializer_range: PositiveFloat = 0.02
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    # Windowed attention is not implemented, so sequences must be no longer than this.
+    sliding_window: PositiveInt | None = None
+    qkv_bias: bool
+    qk_norm: bool
+
+    @property
+    def qkv_size(self) -> int:
+        return (self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
+
+    @property
+    def layer_weights(self) -> int:
+        """The elements of one layer's matrices."""
+        attention = self.qkv_size + self.num_attention_heads * self.head_dim
+        return self.hidden_size * (attention + 3 * self.intermediate_size)
+
+    @property
+    def weights(self) -> int:
+        """The elements of all matrices; norms and biases are too few to count."""
+        tables = 1 if self.tie_word_embeddings else 2
+        embeddings = tables * self.vocab_size * self.hidden_size
+        return self.num_hidden_layers * self.layer_weights + embeddings

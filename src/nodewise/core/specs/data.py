@@ -1,0 +1,65 @@
+"""Data to tokenise."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from nodewise.core.config.sections.train import Method
+from nodewise.core.specs.files import InputFile, Spec
+
+
+class TokenizerSpec(Spec):
+    folder: Path
+    files: list[InputFile]
+    # The text of `data.chat_template`, if the tokenizer's own is not to be used.
+    chat_template: str | None
+
+
+class SourceSpec(Spec):
+    """An item of `data.train` or `data.valid`: its files, and how to read their rows."""
+
+    # For messages.
+    name: str
+    files: list[InputFile]
+    # The `.idx` of each `.bin` among the files.
+    indexes: list[InputFile] = []
+    # The files of a folder that are not read.
+    skipped: list[str] = []
+    columns: dict[str, str | None] = {}
+    # The rest is from a dataset_info.json: the entry as it stands there, and what it means.
+    entry: dict[str, Any] | None = None
+    tags: dict[str, str] = {}
+    samples: int | None = None
+    # Why only LLaMA-Factory itself can train on it.
+    refusal: str | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+
+# Training takes `all` rows of its files, or those `kept` when it shares them with validation.
+# Validation takes those `held_out`, or all of its `own` files.
+Rows = Literal["all", "kept", "held_out", "own"]
+
+
+class DataSpec(Spec):
+    """One side of the data, training or validation, and the cache entry of its tokens."""
+
+    # Unlike the entry's name, it follows the weights too.
+    key: str
+    entry: Path
+    sources: list[SourceSpec]
+    # Of a blend: each source's share of the samples, in whole numbers.
+    weights: list[int]
+    tokenizer: TokenizerSpec
+    method: Method
+    max_length: int
+    rows: Rows
+    valid_share: float
+    # The most rows to take from a source.
+    max_rows: int | None
+    system_prompt: str | None
+
+    @property
+    def files(self) -> list[InputFile]:
+        return [file for source in self.sources for file in (*source.files, *source.indexes)]

@@ -1,0 +1,43 @@
+"""A training run."""
+
+from pathlib import Path
+
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.files import Spec
+from nodewise.core.specs.model import ModelSpec
+from nodewise.core.storage.cache import fingerprint
+
+
+class RewardSpec(Spec):
+    """A built-in reward, or a user's function with its file's text as it was submitted."""
+
+    name: str
+    weight: float
+    file: Path | None = None
+    source: str | None = None
+
+    @property
+    def is_grader(self) -> bool:
+        return self.file is None and self.name != "format"
+
+
+class RunSpec(Spec):
+    """One training run. Nothing in its config is left as `auto`."""
+
+    config: Config
+    folder: Path
+    model: ModelSpec
+    train_data: DataSpec
+    valid_data: DataSpec
+    # Empty unless the method is GRPO.
+    rewards: list[RewardSpec]
+
+    @property
+    def is_mcore(self) -> bool:
+        return self.config.train.engine == "mcore"
+
+    @property
+    def reward_identity(self) -> list[list[str | None]]:
+        """By content, so that a reward file may move."""
+        return [[r.name, r.source and fingerprint(r.source)] for r in self.rewards]

@@ -1,0 +1,157 @@
+"""What a launch asks of its ranks."""
+
+from pathlib import Path
+from typing import Literal
+
+from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.files import Spec
+from nodewise.core.specs.lm_eval_tasks import HarnessSpec, TaskSet
+from nodewise.core.specs.model import ModelSpec
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.run_folder import RunFolder
+
+
+class PreprocessTask(Spec):
+    kind: Literal["preprocess"] = "preprocess"
+    cache: Path
+    data: list[DataSpec]
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [f.path for data in self.data for f in (*data.files, *data.tokenizer.files)]
+
+    @property
+    def output(self) -> Path:
+        return self.cache
+
+
+class ConvertTask(Spec):
+    kind: Literal["convert"] = "convert"
+    cache: Path
+    models: list[ModelSpec]
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [file.path for model in self.models for file in model.files]
+
+    @property
+    def output(self) -> Path:
+        return self.cache
+
+
+class DoctorTask(Spec):
+    kind: Literal["doctor"] = "doctor"
+    run: RunSpec
+
+    @property
+    def inputs(self) -> list[Path]:
+        return []
+
+    @property
+    def output(self) -> Path:
+        return self.run.folder
+
+
+class EvaluateTask(Spec):
+    kind: Literal["evaluate"] = "evaluate"
+    run: RunSpec
+    # The mcore checkpoints of `base` and `trained`.
+    models: dict[str, Path]
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [*self.models.values(), self.run.valid_data.entry]
+
+    @property
+    def output(self) -> Path:
+        return self.run.folder
+
+
+class TaskDataTask(Spec):
+    kind: Literal["task_data"] = "task_data"
+    cache: Path
+    tasks: TaskSet
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [file.path for file in self.tasks.data]
+
+    @property
+    def output(self) -> Path:
+        return self.cache
+
+
+class HarnessTask(Spec):
+    kind: Literal["harness"] = "harness"
+    run: RunSpec
+    harness: HarnessSpec
+    model: Literal["base", "trained"]
+    output: Path
+
+    @property
+    def inputs(self) -> list[Path]:
+        model = self.run.model
+        base = [model.entry] if self.run.is_mcore else [file.path for file in model.files]
+        both = [self.harness.tasks.entry, RunFolder(self.run.folder).export]
+        return both + base if self.model == "base" else both
+
+    @property
+    def result(self) -> Path:
+        return self.output / f"{self.model}.json"
+
+    @property
+    def samples(self) -> Path:
+        return self.output / f"{self.model}.samples.jsonl"
+
+
+class Handover(Spec):
+    """How to run another framework's trainer, and where to look for what it does."""
+
+    package: str
+    entry: str
+    arguments: list[str]
+    variables: dict[str, str]
+    log: Literal["trainer", "verl", "megatron-lm"]
+    # The name of a step's checkpoint, to be formatted, and the folder in it with the model.
+    checkpoint: str
+    model_in: str
+
+
+class TrainTask(Spec):
+    kind: Literal["train"] = "train"
+    run: RunSpec
+    steps: int
+    # The step whose checkpoint training resumes from, or 0.
+    done: int = 0
+    evaluate: list[Literal["base", "trained"]] = []
+    # A trial saves only in order to be resumed, and exports nothing. A timing saves nothing.
+    purpose: Literal["run", "trial", "timing"] = "run"
+    stop_after: int | None = None
+    handover: Handover | None = None
+
+    @property
+    def inputs(self) -> list[Path]:
+        specs = (self.run.model, self.run.train_data, self.run.valid_data)
+        if self.run.is_mcore:
+            return [spec.entry for spec in specs]
+        return [file.path for spec in specs for file in spec.files]
+
+    @property
+    def output(self) -> Path:
+        return self.run.folder
+
+    @property
+    def remaining(self) -> range:
+        return range(self.done + 1, (self.stop_after or self.steps) + 1)
+
+
+# Each says which `inputs` a node must be able to read, and which `output` folder to write in.
+Task = (
+    PreprocessTask
+    | ConvertTask
+    | DoctorTask
+    | EvaluateTask
+    | TrainTask
+    | TaskDataTask
+    | HarnessTask
+)

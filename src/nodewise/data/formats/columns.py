@@ -1,0 +1,47 @@
+"""A row under the column names that formats know, whatever its source calls them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nodewise.core.config.column_names import KNOWN, OPTIONAL, PROMPTS
+from nodewise.data.formats import cells
+
+Fields = dict[str, Any]
+# From our name to the file's. None hides the file's column of that name.
+Columns = Mapping[str, str | None]
+# A dataset_info.json's words for the fields and roles of a turn.
+Tags = Mapping[str, str]
+
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+
+
+def fields_of(given: dict[Any, Any], columns: Columns) -> tuple[Fields, set[str]]:
+    """A row under our names, and those of them that the source has mapped."""
+    gone = {(theirs or ours).strip().lower() for ours, theirs in columns.items()}
+    row = cells.by_name(given, (*KNOWN, *gone))
+    mapped = {ours: _cell(row, theirs, ours) for ours, theirs in columns.items() if theirs}
+    if columns:
+        row = {name: cell for name, cell in row.items() if name not in gone} | mapped
+    # A document may link to a picture, but a chat is about it.
+    if "text" not in row or not row.keys().isdisjoint(PROMPTS):
+        for name in (name for name in MEDIA if row.get(name) not in (None, "", [], "[]")):
+            raise ValueError(
+                f"the row has `{name}`, but nodewise trains on text alone. Use another"
+                f" train.engine, or leave it out with {{path: FILE, columns: {{{name}: null}}}}"
+            )
+    return row, set(mapped)
+
+
+def _cell(row: Fields, theirs: str, ours: str) -> Any:
+    """`a.b` is the field `b` of the column `a`, unless a column has that very name."""
+    name = theirs.strip().lower()
+    if name in row:
+        return row[name]
+    outer, dot, inner = name.partition(".")
+    if dot and isinstance(fields := cells.parsed(row.get(outer)), dict):
+        return _cell(cells.by_name(fields, [inner]), inner, ours)
+    # JSON rows leave out what they do not have. A misspelt name leaves its column unused.
+    if ours in OPTIONAL:
+        return None
+    names = ", ".join(f"{name:.40}" for name in list(row)[:20])
+    raise ValueError(f"there is no column `{theirs}` to read as `{ours}`. There are: {names}")

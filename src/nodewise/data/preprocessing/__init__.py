@@ -1,0 +1,1 @@
+"""Tokenises rows into a cache entry."""

@@ -1,0 +1,115 @@
+"""Reads a file as records, each with the place it came from. Its name says how."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from nodewise.data.indexed_dataset import read_documents
+from nodewise.data.readers import limits
+from nodewise.data.readers.csv_files import read_table
+from nodewise.data.readers.json_files import read_json_rows
+from nodewise.data.readers.text import blocks
+from nodewise.data.rows import Record, Text
+from nodewise.errors import UserError
+
+_KINDS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
+    **{".txt": "text", ".parquet": "parquet", ".bin": "tokens"},
+}
+READABLE = ".json, .jsonl, .csv, .tsv or .txt, also with .gz; .parquet; or Megatron's .bin"
+PIECE_CHARACTERS = 2**13
+_BATCH_ROWS, _BATCH_BYTES = 256, 2**24
+
+
+def suffix_of(path: PurePath) -> str:
+    """Without a closing `.gz`."""
+    return PurePath(path.name.lower().removesuffix(".gz")).suffix
+
+
+def kind_of(path: PurePath) -> str | None:
+    """None for a file that cannot be read."""
+    kind = _KINDS.get(suffix_of(path))
+    return None if kind in ("parquet", "tokens") and path.suffix.lower() == ".gz" else kind
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """Their values are a row's fields, a `Text` or `Tokens`."""
+    if (kind := kind_of(path)) is None:
+        raise UserError(f"{path}: cannot read this kind of file. Use {READABLE}.")
+    empty = True
+    for record in _READERS[kind](path):
+        empty = False
+        yield record
+    if empty:
+        raise UserError(f"{path} holds no rows.")
+
+
+def pieces(parts: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """A long text in pieces, and whether each is the last.
+
+    They are cut before white space, where tokenizers split anyway.
+    """
+    pending = ""
+    for part in parts:
+        if len(pending) >= PIECE_CHARACTERS:
+            starts = [m.start() for m in re.finditer(r"(?<=\w) (?=\w)", pending[-512:])]
+            cut = len(pending) - 512 + starts[-1] if starts else pending.rfind("\n") + 1
+            piece, pending = (pending[:cut], pending[cut:]) if cut else (pending, "")
+            yield piece, False
+        pending += part
+    yield pending, True
+
+
+def _text(path: Path) -> Iterator[Record]:
+    line = 1
+    for number, (piece, is_last) in enumerate(pieces(blocks(path, PIECE_CHARACTERS))):
+        where = f"{path}:{line}"
+        if "\0" in piece:
+            line += piece.count("\n", 0, piece.index("\0"))
+            raise UserError(f"{path}:{line}: holds a zero byte, so it is not UTF-8 text.")
+        if number or not is_last or piece.strip():
+            yield Record(where, Text(where, piece, is_last))
+        line += piece.count("\n")
+
+
+def _parquet(path: Path) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        for group in range(file.num_row_groups):
+            size = file.metadata.row_group(group)
+            each = size.total_byte_size // max(1, size.num_rows)
+            # Refused before it is unpacked. A character takes four bytes at most.
+            if each > 4 * limits.ROW_CHARACTERS:
+                raise ValueError(limits.LONG_ROW)
+            rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (each + 1))
+            for batch in file.iter_batches(rows, row_groups=[group]):
+                for row in batch.to_pylist():
+                    limits.check_size(row)
+                    number += 1
+                    fields = {name: _own_fields(cell) for name, cell in row.items()}
+                    yield Record(f"{path}, row {number}", fields)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{path}: not a readable Parquet file: {error}") from None
+    except (ValueError, OverflowError) as error:
+        raise UserError(f"{path}, row {number + 1}: {error}.") from None
+
+
+def _own_fields(cell: Any) -> Any:
+    """Parquet gives each object the fields of all others in its column, as nulls."""
+    if isinstance(cell, list):
+        return [_own_fields(item) for item in cell]
+    if isinstance(cell, dict):
+        return {name: _own_fields(item) for name, item in cell.items() if item is not None}
+    return cell
+
+
+_READERS = {
+    **{"json": read_json_rows, "table": read_table},
+    **{"text": _text, "parquet": _parquet, "tokens": read_documents},
+}

@@ -1,0 +1,65 @@
+"""Turns `grpo.rewards` into what jobs are given, and checks it without running any of it."""
+
+import itertools
+import symtable
+import tokenize
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from nodewise.core.config.sections.grpo import Grpo
+from nodewise.core.specs.run import RewardSpec
+from nodewise.data.rewards import graders
+from nodewise.data.rows import Chat, Row
+from nodewise.errors import UserError, did_you_mean
+
+_ROWS_CHECKED = 2000
+
+
+def resolve_rewards(settings: Grpo) -> list[RewardSpec]:
+    weights = settings.reward_weights or [1.0] * len(settings.rewards)
+    rewards = [_resolve(*given) for given in zip(settings.rewards, weights, strict=True)]
+    names = [reward.name for reward in rewards]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"grpo.rewards: two are named {twice[0]}. Rename or remove one.")
+    return rewards
+
+
+def _resolve(text: str, weight: float) -> RewardSpec:
+    if text in graders.BUILT_IN:
+        return RewardSpec(name=text, weight=weight)
+    given, colon, name = text.rpartition(":")
+    if not colon:
+        raise UserError(
+            f"grpo.rewards: {text} is neither {', '.join(graders.BUILT_IN)} nor"
+            f" file.py:function.{did_you_mean(text, graders.BUILT_IN)}"
+        )
+    file = Path(given).expanduser().absolute()
+    try:
+        with tokenize.open(file) as opened:
+            source = opened.read()
+        symbols = symtable.symtable(source, str(file), "exec").get_symbols()
+    except OSError as error:
+        raise UserError(f"grpo.rewards: cannot read {file}: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"grpo.rewards: {file} is not valid Python: {error}") from None
+    defined = [s.get_name() for s in symbols if s.is_assigned() or s.is_imported()]
+    if name not in defined:
+        raise UserError(f"grpo.rewards: {file} defines no {name}.{did_you_mean(name, defined)}")
+    return RewardSpec(name=name, weight=weight, file=file, source=source)
+
+
+def check_references(rewards: Sequence[RewardSpec], rows: Iterable[Row]) -> None:
+    names = [reward.name for reward in rewards if reward.is_grader]
+    for row in itertools.islice(rows, _ROWS_CHECKED if names else 0):
+        assert isinstance(row, Chat)
+        if not isinstance(reference := row.columns.get("ground_truth"), str):
+            raise UserError(
+                f"{row.where}: the {names[0]} reward needs a reference, as text in `answer`,"
+                " `solution` or `reward_model.ground_truth`. Or set grpo.rewards to your own"
+                " file.py:function."
+            )
+        if "gsm8k" in names and graders.number_in(reference) is None:
+            raise UserError(
+                f"{row.where}: the gsm8k reward needs a number, but the reference is"
+                f" {reference[-60:]!r}. Set grpo.rewards to math or match."
+            )

@@ -1,0 +1,1 @@
+"""Finds the data that a config names, and identifies it by content."""

@@ -1,0 +1,64 @@
+"""The demos' tasks. No case is in both the training and the validation rows.
+
+For SFT, rewrite a date as YYYY-MM-DD. For GRPO, name the smaller of two numbers.
+"""
+
+import datetime
+import itertools
+import json
+from pathlib import Path
+
+from nodewise.core.storage.cache import fingerprint
+from nodewise.core.storage.files import write_text
+
+_MONTHS = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+_SPELLINGS = (
+    "{day} {month} {year}",
+    "{month} {day}, {year}",
+    "the {day}{ending} of {month}, {year}",
+    "{month:.3} {day}{ending} {year}",
+    "{day}-{month:.3}-{year}",
+)
+_FIRST = datetime.date(1950, 1, 1)
+# Both are prime, so stepping by one through the other visits no day twice.
+_DAYS, _STRIDE = 29_201, 11_171
+
+
+def date_row(number: int) -> dict[str, str]:
+    date = _FIRST + datetime.timedelta(days=number * _STRIDE % _DAYS)
+    ending = {1: "st", 2: "nd", 3: "rd"}.get(0 if date.day // 10 == 1 else date.day % 10, "th")
+    spelled = _SPELLINGS[number % len(_SPELLINGS)].format(
+        day=date.day, ending=ending, month=_MONTHS[date.month - 1], year=date.year
+    )
+    return {"system": "Reply with YYYY-MM-DD.", "question": spelled, "answer": date.isoformat()}
+
+
+# As many pairs as there are, 4,005, and this stride have no common factor.
+_PAIRS, _PAIR_STRIDE = list(itertools.combinations(range(10, 100), 2)), 1543
+
+
+def smallest_row(number: int) -> dict[str, str]:
+    low, high = _PAIRS[number * _PAIR_STRIDE % len(_PAIRS)]
+    first, second = (low, high) if number % 2 else (high, low)
+    question = f"Name the smallest of these: {first}, {second}"
+    return {"system": "Be brief.", "question": question, "answer": str(low)}
+
+
+SOURCES = {
+    "demo:train": (date_row, range(1000)),
+    "demo:valid": (date_row, range(1000, 1200)),
+    "demo:smallest-train": (smallest_row, range(1000)),
+    "demo:smallest-valid": (smallest_row, range(1000, 1200)),
+}
+
+
+def write(source: str, cache: Path) -> Path:
+    row, numbers = SOURCES[source]
+    text = "".join(json.dumps(row(number)) + "\n" for number in numbers)
+    path = cache / "demo" / f"{source.removeprefix('demo:')}-{fingerprint(text)}.jsonl"
+    if not path.exists():
+        write_text(path, text)
+    return path

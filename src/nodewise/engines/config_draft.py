@@ -1,0 +1,162 @@
+"""A config in the making, with the fate of each of the trainer's arguments."""
+
+import fnmatch
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nodewise.core.config.finding import Finding, Severity
+from nodewise.core.config.loader import FILL_IN, check_value
+from nodewise.core.specs.architecture import Architecture
+from nodewise.engines.arguments import Arguments
+from nodewise.errors import UserError
+
+NOT_CARRIED = "not carried over"
+_REQUIRED: Any = object()
+
+
+class Unknowable(Exception):
+    """The script does not say. The message says what is missing."""
+
+
+class Draft:
+    def __init__(self, arguments: Arguments, line: int, folder: Path) -> None:
+        """`line` is the command's, and `folder` the script's."""
+        self.arguments, self.line, self.folder = arguments, line, folder
+        self.values: dict[str, Any] = {}
+        self.lines: dict[str, int] = {}
+        self.fates: dict[str, str] = {}
+        self.findings: list[Finding] = []
+        # What the job needs and the mcore engine lacks.
+        self.lacking: list[Finding] = []
+        # Where the mcore engine does the job otherwise than the script's trainer.
+        self.differences: list[Finding] = []
+        # If the arguments spell the model's shape out.
+        self.shape: Architecture | None = None
+        # Words of the command that may stand for any flags.
+        self.gaps: list[str] = []
+        self._read: list[str] = []
+
+    def get(self, *names: str, default: Any = _REQUIRED) -> Any:
+        """The first that is given. Call it within `derive`, which catches what it raises."""
+        for name in names:
+            if (given := self.arguments.get(name)) and given.value is not None:
+                self._read.append(name)
+                if given.unknown:
+                    raise Unknowable(f"{given.written} depends on {', '.join(given.unknown)}")
+                return given.value
+        if default is _REQUIRED:
+            raise Unknowable(f"the script gives no {names[0]}")
+        return default
+
+    def text(self, *names: str) -> Any:
+        value = self.get(*names)
+        if value is True or value in ("", []):
+            raise Unknowable(f"{self.arguments[self._read[-1]].written} is empty")
+        return [str(each) for each in value] if isinstance(value, list) else str(value)
+
+    def known(self, key: str, default: Any = _REQUIRED) -> Any:
+        """A config key that was worked out earlier."""
+        value = self.values.get(key, default)
+        if value is _REQUIRED or str(value).startswith(FILL_IN):
+            raise Unknowable(f"it follows from {key}")
+        return value
+
+    @property
+    def world(self) -> int:
+        ranks, nodes = self.known("cluster.devices_per_node"), self.known("cluster.nodes", 1)
+        return int(sum(ranks) if isinstance(ranks, list) else ranks * nodes)
+
+    def derive(self, key: str, work: Callable[[], Any], line: int | None = None) -> None:
+        """The arguments that `work` reads count as mapped to the key. None leaves the default."""
+        self._read = []
+        try:
+            if (value := work()) is not None:
+                check_value(key, value, "")
+        except (
+            Unknowable,
+            UserError,
+            TypeError,
+            ValueError,
+            ArithmeticError,
+            LookupError,
+        ) as error:
+            is_told = isinstance(error, Unknowable | UserError)
+            given = (f"{self.arguments[n].written} {self.arguments[n].value}" for n in self._read)
+            value = f"{FILL_IN}: {error if is_told else 'cannot use ' + ', '.join(given)}"
+        self.lines[key] = line or self.line_of(*self._read)
+        for name in self._read:
+            self.fates.setdefault(name, key)
+        self.values.pop(key, None)
+        if value is not None:
+            self.values[key] = value
+
+    def carry(self, table: Mapping[str, tuple[Any, ...]]) -> None:
+        """For each key: the names that it has there, and last that trainer's default."""
+        for key, (*names, default) in table.items():
+            self.derive(key, lambda names=names, default=default: self.get(*names, default=default))  # type: ignore[misc]
+
+    def choice(self, *names: str, default: Any = False) -> Any:
+        """A value that decides how others are read, so that it cannot be left to fill in."""
+        self._read = []
+        try:
+            return self.get(*names, default=default)
+        except Unknowable as error:
+            self.find("error", f"{error}, and was taken as {default}. Give it with --var.", *names)
+            return default
+        finally:
+            for name in self._read:
+                self.fates.setdefault(name, "decides what the job is")
+
+    def line_of(self, *names: str) -> int:
+        return next((self.arguments[n].line for n in names if n in self.arguments), self.line)
+
+    def find(self, severity: Severity, message: str, *names: str) -> None:
+        self.findings.append(Finding(severity, message, line=self.line_of(*names)))
+
+    def differs(self, severity: Severity, message: str, *names: str) -> None:
+        self.differences.append(Finding(severity, message, line=self.line_of(*names)))
+
+    def unsaid(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in defaults.items() if name not in self.arguments}
+
+    def lacks(self, what: str, *names: str, line: int | None = None) -> None:
+        self.lacking.append(Finding("error", what, "train.engine", line or self.line_of(*names)))
+        for name in names:
+            self.fates[name] = f"{NOT_CARRIED}: the mcore engine has no {what}"
+
+    def lacks_if_set(self, table: Mapping[str, str]) -> None:
+        for name, what in table.items():
+            if self.choice(name):
+                self.lacks(what, name)
+
+    def drop(self, why: str, patterns: str) -> None:
+        """Arguments that no key has taken, and that have no effect on what is learned."""
+        for pattern in patterns.split():
+            for name in fnmatch.filter(self.arguments, pattern):
+                self.fates.setdefault(name, f"{NOT_CARRIED}: {why}")
+
+    def drop_if_usual(self, table: Mapping[str, tuple[Any, ...]]) -> None:
+        """Arguments that matter only with another value than these."""
+        for pattern, usual in table.items():
+            for name in fnmatch.filter(self.arguments, pattern):
+                if self.arguments[name].value in usual:
+                    self.fates.setdefault(name, f"{NOT_CARRIED}: this value changes nothing")
+
+    def local(self, path: str) -> Path | None:
+        """Beside the script or in the working folder, if it is on this machine at all."""
+        try:
+            given = Path(path).expanduser()
+            return next((p for p in (given, self.folder / given) if p.exists()), None)
+        except (OSError, RuntimeError, ValueError):
+            return None
+
+
+def pick(table: Mapping[Any, Any], given: Any, what: str) -> Any:
+    if not isinstance(given, str | int) or given not in table:
+        raise Unknowable(f"nodewise has no {what} {given}")
+    return table[given]
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,1 @@
+"""ms-swift and LLaMA-Factory, which both build on transformers' Trainer."""

@@ -1,0 +1,250 @@
+"""The arguments of transformers' Trainer and TRL's GRPO, which ms-swift and LLaMA-Factory share."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nodewise.core.config.units import DAY_S
+from nodewise.engines.base import Rule, Start, by, fixed, nonzero, usual
+from nodewise.engines.config_draft import Draft, Unknowable, listed, pick
+from nodewise.errors import UserError
+from nodewise.models.layout import check_batch
+
+_SCHEDULES = {
+    **{name: name for name in ("cosine", "linear", "constant")},
+    "constant_with_warmup": "constant",
+}
+_AVERAGES = {"grpo": "sequence", "bnpo": "token", "dapo": "token", "dr_grpo": "constant"}
+# The second is its name in ms-swift 2.
+_MICRO_BATCH = ("per_device_train_batch_size", "batch_size")
+# So many ranks work on the same samples.
+_SHARING = "sequence_parallel_size"
+_REWARDS = {"accuracy": "math", "math": "math", "format": "format"}
+
+
+def read_trainer(draft: Draft, theirs: Mapping[str, Any], accumulation: Callable[[], int]) -> None:
+    """`theirs` has the framework's defaults. `train.method` must be set."""
+    get = draft.get
+    draft.carry(
+        {
+            "seed": ("seed", None),
+            "train.lr": ("learning_rate", theirs["learning_rate"]),
+            "train.weight_decay": ("weight_decay", theirs["weight_decay"]),
+            "train.adam_beta1": ("adam_beta1", None),
+            "train.adam_beta2": ("adam_beta2", theirs.get("adam_beta2")),
+            "train.adam_eps": ("adam_epsilon", None),
+            "train.clip_grad": ("max_grad_norm", None),
+            "train.micro_batch_size": (*_MICRO_BATCH, theirs["micro_batch"]),
+            "train.keep_checkpoints": ("save_total_limit", None),
+        }
+    )
+    draft.derive(
+        "name",
+        lambda: Path(draft.text("output_dir")).name if "output_dir" in draft.arguments else None,
+    )
+    draft.derive(
+        "train.steps", lambda: steps if (steps := get("max_steps", default=-1)) > 0 else None
+    )
+    if "train.steps" not in draft.values:
+        draft.derive("train.epochs", lambda: get("num_train_epochs", default=3))
+    draft.derive(
+        "train.schedule",
+        lambda: pick(_SCHEDULES, get("lr_scheduler_type", default=theirs["schedule"]), "schedule"),
+    )
+    draft.derive(
+        "train.warmup_steps",
+        lambda: warmup_steps(draft, get("warmup_steps", default=0), get("warmup_ratio", default=0)),
+    )
+    for key, name in (("train.save_every", "save_steps"), ("eval.every", "eval_steps")):
+        draft.derive(key, lambda name=name: int(n) if (n := get(name, default=0)) >= 1 else None)  # type: ignore[misc]
+    draft.derive(
+        "parallel.recompute",
+        lambda: "full" if get("gradient_checkpointing", default=True) else None,
+    )
+
+    def batch() -> int:
+        samples = draft.known("train.micro_batch_size") * accumulation() * draft.world
+        samples //= get(_SHARING, default=1)
+        if draft.values["train.method"] != "grpo":
+            return int(samples)
+        prompts, rest = divmod(samples, group := draft.known("grpo.group_size"))
+        if rest:
+            raise Unknowable(f"a step's {samples} answers are no multiple of a group of {group}")
+        return int(prompts)
+
+    if draft.values["train.method"] == "grpo":
+        _read_grpo(draft, theirs)
+    draft.derive("train.global_batch_size", batch)
+    _review(draft)
+    draft.drop("nodewise has no adapters", "lora_* target_modules tuner_backend")
+    draft.drop("it only affects speed or memory; see nodewise plan", _SPEED)
+    draft.drop("nodewise logs, saves and evaluates in its own way", _BOOKKEEPING)
+
+
+def warmup_steps(draft: Draft, steps: float, share: float) -> int | None:
+    if steps >= 1:
+        return int(steps)
+    if not (share := max(steps, share)):
+        return None
+    if "train.steps" not in draft.values:
+        raise Unknowable(f"{100 * share:g}% of the steps, whose number depends on the data")
+    return math.ceil(round(share * draft.known("train.steps"), 9))
+
+
+def _read_grpo(draft: Draft, theirs: Mapping[str, Any]) -> None:
+    get = draft.get
+    draft.carry(
+        {
+            "grpo.group_size": ("num_generations", 8),
+            "grpo.max_new_tokens": (
+                "max_completion_length",
+                "max_new_tokens",
+                theirs["completion"],
+            ),
+            "grpo.temperature": ("temperature", theirs["temperature"]),
+            "grpo.top_p": ("top_p", None),
+            "grpo.repetition_penalty": ("repetition_penalty", None),
+            "grpo.kl_coef": ("beta", "grpo_beta", theirs["beta"]),
+            "grpo.clip_low": ("epsilon", None),
+            "grpo.clip_high": ("epsilon_high", None),
+            "grpo.ratio": ("importance_sampling_level", None),
+            "grpo.drop_uniform_groups": ("dynamic_sample", None),
+            "grpo.drop_truncated": ("overlong_filter", None),
+        }
+    )
+    draft.derive("grpo.top_k", lambda: max(0, get("top_k", default=0)) or None)
+    draft.derive("grpo.kl_type", lambda: "k3" if draft.values.get("grpo.kl_coef") else None)
+    draft.derive(
+        "grpo.loss_average", lambda: pick(_AVERAGES, get("loss_type", default="grpo"), "loss")
+    )
+    scaling = {"group": None, True: None, "none": False, False: False}
+    # The word `none` is read as no value.
+    absent = "none" if "scale_rewards" in draft.arguments else "group"
+    draft.derive(
+        "grpo.scale_advantages",
+        lambda: pick(scaling, get("scale_rewards", default=absent), "scaling"),
+    )
+    if draft.values.get("grpo.drop_uniform_groups"):
+        draft.derive("grpo.refill_rounds", lambda: get("max_resample_times", default=3))
+    draft.derive("grpo.reward_weights", lambda: listed(get("reward_weights", default=[])) or None)
+
+    def rewards() -> list[str]:
+        names = listed(draft.text("reward_funcs"))
+        if own := [name for name in names if name not in _REWARDS]:
+            raise Unknowable(f"give {', '.join(own)} as file.py:function, in a list")
+        draft.differs("warning", _NOT_THE_SAME, "reward_funcs")
+        return [_REWARDS[name] for name in names]
+
+    draft.derive("grpo.rewards", rewards)
+    if draft.choice("num_iterations", default=1) != 1:
+        draft.lacks("second pass over a step's answers", "num_iterations")
+
+
+def _review(draft: Draft) -> None:
+    if draft.choice("save_only_model"):
+        text = (
+            "saves hold only the model, so a run cannot be resumed. nodewise saves the optimizer."
+        )
+        draft.find("warning", text, "save_only_model")
+    if isinstance(timeout := draft.choice("ddp_timeout"), int | float) and timeout >= DAY_S:
+        text = (
+            f"the collective timeout is {timeout / DAY_S:,.0f} days, so a hang never ends."
+            " nodewise ends one after cluster.hang_timeout, and restarts."
+        )
+        draft.find("warning", text, "ddp_timeout")
+    workers = draft.choice("dataloader_num_workers")
+    if isinstance(workers, int) and workers > 8:
+        text = f"{workers} loader workers a rank crowd the cores. A few are enough."
+        draft.find("warning", text, "dataloader_num_workers")
+    if draft.choice("fp16") or draft.choice("torch_dtype", "dtype") in ("float16", "fp16"):
+        draft.differs(
+            "warning", "fp16 overflows easily. nodewise trains in bf16.", "fp16", "torch_dtype"
+        )
+    if draft.choice("packing") and draft.values["train.method"] == "sft":
+        text = "there the batch counts packs, and here samples. Raise train.global_batch_size."
+        draft.differs("warning", text, "packing")
+    if "zero3" in str(draft.choice("deepspeed")).replace("_z3", "zero3"):
+        text = (
+            "nodewise shards the optimizer, but not the weights as ZeRO-3 does. Use parallel: auto."
+        )
+        draft.differs("warning", text, "deepspeed")
+    if not str(draft.choice("optim", default="adamw")).startswith("adamw"):
+        draft.lacks("optimizer but AdamW", "optim")
+
+
+_NOT_THE_SAME = "nodewise's graders are its own, and may score some answers differently."
+_SPEED = """
+    bf16 pure_bf16 *_num_workers dataset_num_proc preprocessing_* attn_impl flash_attn *liger*
+    per_device_eval_batch_size ddp_* vllm_* use_vllm sleep_level offload_* padding_free *cache*
+    lazy_tokenize gradient_checkpointing_kwargs local_rank use_fast_tokenizer use_flash_attn
+    num_infer_workers eval_batch_size tf32 use_unsloth* dataloader_p* low_cpu_mem_usage
+"""
+_BOOKKEEPING = """
+    logging_* log_* report_to run_name plot_loss do_train do_eval overwrite_output_dir save_strategy
+    eval_strategy evaluation_strategy num_train_epochs trust_remote_code swanlab_* use_swanlab hub_*
+    push_to_hub model_author model_name add_version include_* save_safetensors save_on_each_node
+    wandb_* eval_on_start disable_tqdm check_model
+"""
+
+
+def _accumulation(start: Start) -> int:
+    config = start.config
+    ranks, shared = sum(config.cluster.ranks_per_node), start.given.get(_SHARING) or 1
+    if not isinstance(shared, int) or ranks % shared:
+        raise UserError(f"engine.args.{_SHARING} must divide the {ranks} ranks.")
+    check_batch(config, replicas := ranks // shared)
+    return config.samples_per_update // (replicas * config.train.micro_batch_size)
+
+
+def _on_cpu(value: Any) -> Rule:
+    return usual(lambda start: value if start.config.cluster.accelerator == "cpu" else None)
+
+
+def recomputes(recompute: str) -> bool:
+    if recompute == "selective":
+        raise UserError(
+            "parallel.recompute: this engine recomputes whole layers. Use full or none."
+        )
+    return recompute == "full"
+
+
+CHECKPOINT = "checkpoint-{}"
+RULES = {
+    "output_dir": fixed(lambda start: start.output, "name"),
+    "resume_from_checkpoint": fixed(lambda start: start.resumed(CHECKPOINT)),
+    "max_steps": fixed(lambda start: start.last, "train.steps", "train.epochs"),
+    "num_train_epochs": fixed(None, "train.epochs"),
+    "per_device_train_batch_size": fixed(
+        lambda start: start.config.train.micro_batch_size, "train.micro_batch_size"
+    ),
+    "gradient_accumulation_steps": fixed(_accumulation, "train.global_batch_size"),
+    "save_strategy": fixed(lambda start: "steps" if start.saves else "no", "train.save_every"),
+    "save_steps": fixed(lambda start: start.config.train.save_every, "train.save_every"),
+    "save_total_limit": fixed(None, "train.keep_checkpoints"),
+    "eval_strategy": fixed(lambda start: "steps" if start.validates else "no", "eval.every"),
+    "eval_steps": fixed(lambda start: start.config.eval.every or None, "eval.every"),
+    "logging_steps": fixed(1),
+    "logging_strategy": fixed("steps"),
+    "logging_nan_inf_filter": fixed(False),
+    **dict.fromkeys(("save_only_model", "load_best_model_at_end", "local_rank"), fixed(None)),
+    # The watchdog ends a hang, and says where it is.
+    "ddp_timeout": fixed(DAY_S, "cluster.hang_timeout"),
+    "report_to": usual("none"),
+    "disable_tqdm": usual(True),
+    "use_cpu": _on_cpu(True),
+    "ddp_backend": _on_cpu("gloo"),
+    "bf16": usual(
+        lambda start: start.config.train.precision == "bf16" and not start.given.get("fp16")
+    ),
+    "seed": by("seed"),
+    "learning_rate": by("train.lr"),
+    "lr_scheduler_type": by("train.schedule", lambda s: s + "_with_warmup" * (s == "constant")),
+    "warmup_steps": by("train.warmup_steps", nonzero),
+    "weight_decay": by("train.weight_decay"),
+    "adam_beta1": by("train.adam_beta1"),
+    "adam_beta2": by("train.adam_beta2"),
+    "adam_epsilon": by("train.adam_eps"),
+    "max_grad_norm": by("train.clip_grad"),
+    "gradient_checkpointing": by("parallel.recompute", recomputes),
+}

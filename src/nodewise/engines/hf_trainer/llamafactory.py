@@ -1,0 +1,181 @@
+"""LLaMA-Factory's arguments. Defaults are those of 0.9.5."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nodewise.core.specs.data import SourceSpec
+from nodewise.data.formats.columns import MEDIA
+from nodewise.data.formats.detect import PAIRS
+from nodewise.data.readers.records import read_records
+from nodewise.data.sources.dataset_info import read_index
+from nodewise.engines.base import Engine, Start, by, fixed, flag_words, usual
+from nodewise.engines.config_draft import Draft, Unknowable, listed
+from nodewise.engines.data_files import PLACE_KEYS
+from nodewise.engines.hf_trainer import arguments
+from nodewise.engines.hf_trainer.arguments import read_trainer
+from nodewise.errors import UserError
+
+_USUAL = {
+    **{"learning_rate": 5e-5, "weight_decay": 0, "schedule": "linear", "micro_batch": 8},
+    # Forks that add GRPO differ in these.
+    **{"completion": None, "temperature": None, "beta": None},
+}
+_LACKING = {
+    "train_on_prompt": "loss on prompts",
+    "mask_history": "loss on the last turn alone",
+    "quantization_bit": "quantisation",
+    "adapter_name_or_path": "adapters",
+    "freeze_extra_modules": "freezing by name",
+}
+
+
+def read(draft: Draft, command: str) -> None:
+    get, stage = draft.get, draft.choice("stage", default="sft")
+    method = {"sft": "sft", "pt": "pretrain", "grpo": "grpo"}.get(stage)
+    draft.derive("train.method", lambda: method or "sft")
+    if method is None:
+        draft.lacks(f"{stage} training", "stage")
+    if method == "grpo":
+        text = (
+            "`stage grpo` exists only in forks of LLaMA-Factory, whose defaults are not known."
+            " The mcore engine does GRPO; check the config's grpo section."
+        )
+        draft.find("warning", text, "stage")
+    tuning = draft.choice("finetuning_type", default="lora")
+    if tuning == "freeze":
+        draft.derive("train.last_layers", lambda: get("freeze_trainable_layers", default=2))
+        if draft.choice("freeze_trainable_modules", default="all") != "all":
+            draft.lacks("freezing by name", "freeze_trainable_modules")
+    elif tuning != "full":
+        draft.lacks(f"{tuning} tuning", "finetuning_type")
+    draft.lacks_if_set(_LACKING)
+
+    draft.derive("model.path", lambda: draft.text("model_name_or_path"))
+    draft.derive("data.train", lambda: _sources(draft, "dataset"))
+    if "eval_dataset" in draft.arguments:
+        draft.derive("data.valid", lambda: _sources(draft, "eval_dataset"))
+    draft.carry(
+        {
+            "data.max_length": ("cutoff_len", 2048),
+            "data.max_rows": ("max_samples", None),
+            "data.system_prompt": ("default_system", None),
+        }
+    )
+    draft.derive("data.valid_share", lambda: get("val_size", default=0) or None)
+    read_trainer(draft, _USUAL, lambda: get("gradient_accumulation_steps", default=1))
+    if draft.choice("disable_gradient_checkpointing"):
+        draft.values.pop("parallel.recompute", None)
+    if template := draft.choice("template"):
+        text = f"the model's own template stands in for `{template}`, or else data.chat_template."
+        draft.differs("info", text, "template")
+
+
+def _sources(draft: Draft, argument: str) -> list[Any]:
+    names = [name.strip() for text in listed(draft.text(argument)) for name in text.split(",")]
+    folder = str(draft.get("dataset_dir", default="data"))
+    if (index := draft.local(f"{folder}/dataset_info.json")) is None:
+        raise Unknowable(f"the files of {', '.join(names)}, from {folder}/dataset_info.json")
+    entries, sources = read_index(index), list[Any]()
+    for name in names:
+        entry = entries.get(name, {})
+        if not entry.keys() & {"file_name", "hf_hub_url"}:
+            raise Unknowable(f"{index} gives no file or hub id for {name}")
+        if entry.keys() - PLACE_KEYS:
+            sources.append({"path": str(index), "name": name})
+        elif "hf_hub_url" in entry:
+            sources.append(
+                {"path": entry["hf_hub_url"]}
+                | {k: entry[k] for k in ("subset", "split") if k in entry}
+            )
+        else:
+            sources.append(str(index.parent / entry["file_name"]))
+        if media := [column for column in entry.get("columns", ()) if column in MEDIA]:
+            draft.lacks(f"training on {media[0]}", argument)
+    return sources
+
+
+def _adopt(draft: Draft, command: str) -> dict[str, Any]:
+    if command.endswith(".py") and not command.endswith(("src/train.py", "launcher.py")):
+        draft.derive("engine.entry", lambda: command)
+    index = draft.local(str(draft.choice("dataset_dir", default="data")))
+    media = {"media_dir": str(index)} if index else {}
+    return draft.unsaid({"finetuning_type": "lora", "bf16": False, **media})
+
+
+def _entry_of(source: SourceSpec, path: Path) -> dict[str, Any]:
+    """The user's own, by name or from a `dataset_info.json` above the file; or by its first row."""
+    if source.entry is not None:
+        own = {k: v for k, v in source.entry.items() if k not in {*PLACE_KEYS, "folder"}}
+        return own | {"file_name": str(path)}
+    for index in (folder / "dataset_info.json" for folder in path.parents[:3]):
+        for entry in read_index(index).values() if index.exists() else ():
+            if isinstance(entry, dict) and index.parent / entry.get("file_name", "") == path:
+                return entry | {"file_name": str(path)}
+    row = next(read_records(path)).value if path.exists() else {"messages": []}
+    found = row.keys() if isinstance(row, dict) else {"text"}
+    extra = {n: n for n in ("system", "tools", "images", "videos", "audios") if n in found}
+    for needed, entry in _FORMATS:
+        if needed <= found:
+            present = {role: name for role, name in entry["columns"].items() if name in found}
+            return entry | {"file_name": str(path), "columns": present | extra}
+    raise UserError(
+        f"{path}: the columns {', '.join(found)} are in no format that is known. Describe them in"
+        " a dataset_info.json beside the file."
+    )
+
+
+def _index(start: Start) -> Path:
+    entries: dict[str, Any] = {}
+    for side, sources in (("train", start.run.train_data.sources), ("valid", start.valid_sources)):
+        own = (_entry_of(source, path) for source in sources for path in source.paths)
+        entries |= {f"{side}{n}": entry for n, entry in enumerate(own)}
+    return start.file("data/dataset_info.json", json.dumps(entries, indent=2)).parent
+
+
+def _names(side: str, files: list[Path]) -> str | None:
+    return ",".join(f"{side}{n}" for n in range(len(files))) or None
+
+
+_TAGS = {
+    **{"role_tag": "role", "content_tag": "content", "user_tag": "user"},
+    **{"assistant_tag": "assistant", "system_tag": "system"},
+    **{"observation_tag": "tool", "function_tag": "function_call"},
+}
+_ALPACA = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
+_FORMATS: list[tuple[set[str], dict[str, Any]]] = [
+    ({"messages"}, {"formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": _TAGS}),
+    ({"conversations"}, {"formatting": "sharegpt", "columns": {"messages": "conversations"}}),
+    ({"instruction", "output"}, {"columns": _ALPACA}),
+    *(({a, b}, {"columns": {"prompt": a, "response": b}}) for a, b in PAIRS),
+    ({"text"}, {"columns": {"prompt": "text"}}),
+]
+_RULES = arguments.RULES | {
+    "model_name_or_path": fixed(lambda start: start.run.model.assets, "model.path"),
+    "dataset_dir": fixed(_index, "data.train"),
+    "dataset": fixed(lambda start: _names("train", start.train_files), "data.train"),
+    "eval_dataset": fixed(lambda start: _names("valid", start.valid_files), "data.valid"),
+    "do_train": fixed(True),
+    # Or it would resume from a checkpoint that was never finished.
+    "overwrite_output_dir": fixed(True),
+    "media_dir": usual(lambda start: start.train_files[0].parent),
+    "stage": usual(lambda start: "pt" if start.config.train.method == "pretrain" else "sft"),
+    "finetuning_type": by("train.last_layers", lambda layers: "freeze" if layers else "full"),
+    "freeze_trainable_layers": by("train.last_layers"),
+    "disable_gradient_checkpointing": by("parallel.recompute", lambda how: how == "none"),
+    "cutoff_len": by("data.max_length"),
+    "max_samples": by("data.max_rows"),
+    "default_system": by("data.system_prompt"),
+}
+ENGINE = Engine(
+    adopt=_adopt,
+    name="llamafactory",
+    package="LLaMA-Factory",
+    entry=lambda _: "llamafactory.launcher",
+    rules=lambda _: _RULES,
+    methods=("sft", "pretrain"),
+    words=flag_words,
+    checkpoint=arguments.CHECKPOINT,
+    has_trained=True,
+    reads_dataset_info=True,
+)

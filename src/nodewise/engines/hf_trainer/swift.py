@@ -1,0 +1,227 @@
+"""ms-swift's arguments. Defaults are those of 4.6."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+from nodewise.core.config.loader import FILL_IN
+from nodewise.data.readers.records import read_records
+from nodewise.engines.base import Engine, Start, by, fixed, flag_words, nonzero, usual
+from nodewise.engines.config_draft import Draft, Unknowable, listed
+from nodewise.engines.hf_trainer import arguments
+from nodewise.engines.hf_trainer.arguments import read_trainer
+from nodewise.errors import UserError
+
+_USUAL = {
+    **{"learning_rate": 1e-5, "weight_decay": 0.1, "adam_beta2": 0.95, "schedule": "cosine"},
+    **{"micro_batch": 1, "completion": 512, "temperature": 0.9, "beta": 0.04},
+}
+_LACKING = {
+    "reward_model": "reward model",
+    "freeze_parameters": "freezing by name",
+    "freeze_parameters_ratio": "freezing by share",
+    "quant_bits": "quantisation",
+    "multi_turn_scheduler": "multi-turn rollouts",
+}
+
+
+def read(draft: Draft, command: str) -> None:
+    """`command` is `sft`, `pt` or `rlhf`."""
+    get = draft.get
+    kind = draft.choice("rlhf_type", default="dpo") if command == "rlhf" else command
+    method = {"sft": "sft", "pt": "pretrain", "grpo": "grpo"}.get(kind)
+    draft.derive("train.method", lambda: method or "sft")
+    if method is None:
+        draft.lacks(f"{kind} training", "rlhf_type")
+    names = ("tuner_type", "train_type", "sft_type")
+    if (tuner := draft.choice(*names, default="lora")) != "full":
+        draft.lacks(f"{tuner} tuning", *(name for name in names if name in draft.arguments))
+    draft.lacks_if_set(_LACKING)
+
+    draft.derive("model.path", lambda: draft.text("model", "model_id_or_path", "ckpt_dir"))
+    draft.derive("data.train", lambda: _sources(draft, "dataset"))
+    if "val_dataset" in draft.arguments:
+        draft.derive("data.valid", lambda: _sources(draft, "val_dataset"))
+    draft.derive("data.max_rows", lambda: _row_cap(draft))
+    draft.derive("data.valid_share", lambda: get("split_dataset_ratio", default=0) or None)
+    draft.derive("data.max_length", lambda: get("max_length"))
+    draft.derive("data.system_prompt", lambda: _system_prompt(draft))
+
+    def accumulation() -> int:
+        if given := get("gradient_accumulation_steps", default=None):
+            return int(given)
+        samples = draft.known("train.micro_batch_size") * draft.world
+        return 1 if method == "grpo" else math.ceil(16 / samples)
+
+    read_trainer(draft, _USUAL | ({} if tuner == "full" else {"learning_rate": 1e-4}), accumulation)
+    if not draft.choice("use_hf") and not str(draft.values["model.path"]).startswith(
+        ("/", ".", "~", FILL_IN)
+    ):
+        text = "ms-swift looks ids up on ModelScope, and nodewise on Hugging Face. Check the ids."
+        draft.find("info", text, "model")
+    _review_generation(draft)
+    draft.drop("the model's own files decide it", "model_type")
+    draft.drop_if_usual(
+        {"template_type": ("AUTO",), "train_dataset_sample": (-1,), "async_generate": (False,)}
+    )
+
+
+def _sources(draft: Draft, name: str) -> list[Any]:
+    """Each is `path[:subset][#rows]`."""
+    sources: list[Any] = []
+    for text in listed(draft.text(name)):
+        path, _, subset = (
+            text.partition("#")[0].removeprefix("HF::").removeprefix("MS::").partition(":")
+        )
+        sources.append({"path": path, "subset": subset} if subset else path)
+    return sources
+
+
+def _row_cap(draft: Draft) -> int | None:
+    if isinstance(draft.values["data.train"], str):
+        return None
+    caps = {text.partition("#")[2] for text in listed(draft.text("dataset"))}
+    if len(caps) > 1:
+        raise Unknowable("the sources have different caps, and nodewise has one for all")
+    return int(cap) if (cap := caps.pop()) else None
+
+
+def _system_prompt(draft: Draft) -> str | None:
+    text = str(draft.get("system", default=""))
+    if not text.endswith(".txt"):
+        return text or None
+    if (file := draft.local(text)) is None or not file.is_file():
+        raise Unknowable(f"the text of {text}")
+    return file.read_text(encoding="utf-8")
+
+
+def _review_generation(draft: Draft) -> None:
+    ranks = draft.values.get("cluster.devices_per_node")
+    is_apart = draft.choice("use_vllm") and draft.choice("vllm_mode") != "colocate"
+    if is_apart and isinstance(ranks, list) and (spare := max(ranks) * len(ranks) - sum(ranks)):
+        text = (
+            f"{spare} device(s) generate for {sum(ranks)} that wait meanwhile. Use --vllm_mode"
+            " colocate; in the mcore engine every rank generates."
+        )
+        draft.find("warning", text, "use_vllm")
+
+
+def _datasets(start: Start) -> list[str]:
+    """ms-swift draws a capped source's rows at random, and repeats those of a shorter one."""
+    if not (cap := start.config.data.max_rows):
+        return list(map(str, start.train_files))
+    if any(len(source.files) > 1 for source in start.run.train_data.sources):
+        raise UserError("data.max_rows: ms-swift can cap only a source that is a single file.")
+    return [f"{path}#{cap}" if _has_more(path, cap) else str(path) for path in start.train_files]
+
+
+def _has_more(path: Path, rows: int) -> bool:
+    return not path.exists() or any(itertools.islice(read_records(path), rows, None))
+
+
+def _reward_names(start: Start) -> list[str]:
+    names = []
+    for reward in start.run.rewards:
+        if not reward.file and reward.name not in _REWARDS:
+            raise UserError(
+                f"grpo.rewards: ms-swift has no {reward.name}. Use math, format or"
+                " file.py:function, or else engine.args.reward_funcs."
+            )
+        names.append(reward.name if reward.file else _REWARDS[reward.name])
+    return names
+
+
+def _reward_plugin(start: Start) -> Path | None:
+    own = {r.name: (r.source, str(r.file)) for r in start.run.rewards if r.file}
+    return start.file("nodewise_rewards.py", _PLUGIN.format(own=own)) if own else None
+
+
+_REWARDS = {"math": "accuracy", "format": "format"}
+_PLUGIN = """\
+import sys, types
+from swift.rewards import ORM, orms
+
+def register(name, source, file):
+    module = sys.modules[f"reward_{{name}}"] = types.ModuleType(f"reward_{{name}}")
+    module.__file__ = file
+    exec(compile(source, file, "exec"), module.__dict__)
+
+    def score(self, completions, **columns):
+        asked = [[m["content"] for m in c if m["role"] == "user"][-1] for c in columns["messages"]]
+        known = [columns[n] for n in ("ground_truth", "answer", "solution") if n in columns]
+        more = {{"prompts": asked, "ground_truth": (known or [[None] * len(asked)])[0]}}
+        return getattr(module, name)(completions, **{{**columns, **more}})
+
+    orms[name] = type(name, (ORM,), {{"__call__": score}})
+
+for name, given in {own!r}.items():
+    register(name, *given)
+"""
+_RULES = arguments.RULES | {
+    "model": fixed(lambda start: start.run.model.assets, "model.path"),
+    "dataset": fixed(_datasets, "data.train", "data.max_rows"),
+    "val_dataset": fixed(lambda start: start.valid_files or None, "data.valid"),
+    "add_version": fixed(False),
+    "check_model": usual(False),
+    "tuner_type": usual(lambda start: None if "train_type" in start.given else "full"),
+    # Full tuning keeps its weights in this type too.
+    "torch_dtype": usual(
+        lambda start: "float32" if start.config.train.precision == "fp32" else None
+    ),
+    "max_length": by("data.max_length"),
+    "system": by("data.system_prompt"),
+}
+_LOSSES = {"sequence": "grpo", "token": "dapo", "constant": "dr_grpo"}
+_GRPO = {
+    "rlhf_type": fixed("grpo", "train.method"),
+    "num_generations": fixed(lambda start: start.config.grpo.group_size, "grpo.group_size"),
+    "reward_funcs": usual(_reward_names, "grpo.rewards"),
+    "external_plugins": usual(_reward_plugin, "grpo.rewards"),
+    "reward_weights": by("grpo.reward_weights"),
+    "max_completion_length": by("grpo.max_new_tokens"),
+    "temperature": by("grpo.temperature"),
+    "top_k": by("grpo.top_k", lambda k: k or -1),
+    "top_p": by("grpo.top_p"),
+    "repetition_penalty": by("grpo.repetition_penalty"),
+    "beta": by("grpo.kl_coef"),
+    "epsilon": by("grpo.clip_low"),
+    "epsilon_high": by("grpo.clip_high"),
+    "importance_sampling_level": by("grpo.ratio"),
+    "loss_type": by("grpo.loss_average", _LOSSES.get),
+    "scale_rewards": by("grpo.scale_advantages", lambda scales: "group" if scales else "none"),
+    "dynamic_sample": by("grpo.drop_uniform_groups"),
+    "max_resample_times": by("grpo.refill_rounds", nonzero),
+    "overlong_filter": by("grpo.drop_truncated"),
+}
+
+
+def _entry(start: Start) -> str:
+    """With `rlhf_type` among the arguments, `sft` stands for DPO and the like."""
+    method = start.config.train.method
+    is_rlhf = method == "grpo" or "rlhf_type" in start.given
+    return f"swift.cli.{'rlhf' if is_rlhf else 'pt' if method == 'pretrain' else 'sft'}"
+
+
+def _adopt(draft: Draft, command: str) -> dict[str, Any]:
+    for older in draft.arguments.keys() & {"train_type", "sft_type"}:
+        draft.arguments["tuner_type"] = draft.arguments.pop(older)
+    draft.values.pop("grpo.rewards", None)
+    is_grpo = draft.values["train.method"] == "grpo"
+    more = {"reward_funcs": None} if is_grpo else {"rlhf_type": "dpo"} if command == "rlhf" else {}
+    if "max_length" not in draft.arguments:
+        del draft.values["data.max_length"]
+    return draft.unsaid({"tuner_type": "lora", "max_length": None, **more})
+
+
+ENGINE = Engine(
+    adopt=_adopt,
+    name="swift",
+    package="ms-swift",
+    entry=_entry,
+    rules=lambda method: _RULES | _GRPO if method == "grpo" else _RULES,
+    methods=("sft", "pretrain", "grpo"),
+    words=flag_words,
+    checkpoint=arguments.CHECKPOINT,
+    has_trained=True,
+)

@@ -1,0 +1,183 @@
+"""What a script says of its cluster: its size, Slurm, set-up lines and environment."""
+
+import re
+import shlex
+
+from nodewise.cluster.preflight.env_rules import network_findings
+from nodewise.core.config.finding import Finding
+from nodewise.core.config.secrets import SECRET_NAME
+from nodewise.engines.arguments import scalar
+from nodewise.engines.config_draft import NOT_CARRIED, Draft, Unknowable
+from nodewise.engines.importer.find_command import Training
+from nodewise.engines.importer.shell.script import Script
+from nodewise.engines.importer.world_size import Size
+from nodewise.engines.word import Word
+
+_SBATCH_KEYS = {
+    **{f"--{name}": f"cluster.{name}" for name in ("partition", "account", "qos", "time", "mem")},
+    "--gres": "cluster.gres",
+    "--job-name": "name",
+}
+# nodewise or Snakemake sets these.
+_SBATCH_OURS = (
+    *("--nodes", "--ntasks", "--ntasks-per-node", "--cpus-per-task", "--gpus", "--gpus-per-node"),
+    *("--gpus-per-task", "--output", "--error", "--export", "--chdir", "--open-mode", "--requeue"),
+    *("--signal", "--mem-per-cpu", "--cpus-per-gpu", "--ntasks-per-gpu", "--comment", "--array"),
+    "--tasks-per-node",
+)
+_SETS_UP = ("module", "ml", "source", ".", "conda", "mamba", "micromamba", "ulimit", "spack")
+# What `eval` is given so that `conda activate` works.
+_HOOK = re.compile(r"\$\(.*(conda|mamba)\b.* shell\W.*hook.*\)")
+_LAUNCHERS_OWN = re.compile(
+    r"MASTER_(ADDR|PORT)|N?NODES?(_RANK)?|N?(PROC|GPU)S?_PER_NODE|(LOCAL_)?(WORLD_SIZE|RANK)"
+    r"|FORCE_TORCHRUN|\w+_VISIBLE_DEVICES|SLURM_\w+|MLP_\w+|RAY_ADDRESS|\w+_SOCKET_IFNAME"
+)
+_KNOWN_ON_A_NODE = {"HOME", "USER", "PWD", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CONDA_PREFIX"}
+
+
+class Site:
+    def __init__(self, script: Script, training: Training) -> None:
+        self._script, self._training, self._env = script, training, training.command.env
+        self._slurm = {option: word for option, word in script.sbatch if word.text}
+        self._size = Size(script, training)
+
+    def read(self, draft: Draft, elsewhere: Word | None) -> None:
+        """`elsewhere` is the ranks of a node that is not the first."""
+        nodes, ranks = self._size.nodes(), self._size.ranks()
+        draft.derive(
+            "cluster.nodes", lambda: _number(nodes) if nodes else 1, nodes.line if nodes else None
+        )
+
+        def devices() -> int | list[int]:
+            if ranks is None:
+                raise Unknowable("the script does not say how many devices a node has")
+            first = _number(ranks)
+            if (
+                elsewhere is None
+                or _number(elsewhere) == first
+                or draft.known("cluster.nodes") == 1
+            ):
+                return first
+            return [first] + [_number(elsewhere)] * (draft.known("cluster.nodes") - 1)
+
+        draft.derive("cluster.devices_per_node", devices, ranks.line if ranks else None)
+        asked, used = self._slurm.get("--nodes"), draft.values["cluster.nodes"]
+        if asked and isinstance(used, int) and asked.text.isdigit() and int(asked.text) != used:
+            text = (
+                f"Slurm is asked for {asked.text} node(s), but the launcher counts on {used}, so it"
+                " hangs or leaves some idle. Set cluster.nodes."
+            )
+            draft.findings.append(Finding("error", text, line=asked.line))
+        there = self._size.devices()
+        is_alone = draft.values["cluster.devices_per_node"] == 1 and ranks and not ranks.unknown
+        if is_alone and self._training.framework == "swift" and there and there.text != "1":
+            text = (
+                f"one rank has all {there.text} devices, which take turns on its layers."
+                " Raise cluster.devices_per_node."
+            )
+            draft.findings.append(Finding("warning", text, line=there.line))
+        self._read_slurm(draft)
+        self._read_environment(draft)
+
+    def _read_slurm(self, draft: Draft) -> None:
+        extra = []
+        for option, word in self._script.sbatch:
+            draft.fates[f"#SBATCH {option}"] = f"{NOT_CARRIED}: nodewise sets it, or it is blank"
+            is_blank = not word.text.strip("=") or (option, word.text) == ("--mem", "0")
+            if option in _SBATCH_KEYS and not is_blank:
+                draft.derive(_SBATCH_KEYS[option], lambda word=word: word.text, word.line)  # type: ignore[misc]
+                draft.fates[f"#SBATCH {option}"] = _SBATCH_KEYS[option]
+            elif option not in (*_SBATCH_KEYS, *_SBATCH_OURS) and (
+                word.text or option in ("--exclusive", "--no-requeue")
+            ):
+                extra.append(shlex.quote(f"{option}={word.text}") if word.text else option)
+                draft.fates[f"#SBATCH {option}"] = "cluster.sbatch_args"
+        draft.derive("cluster.sbatch_args", lambda: extra or None)
+        if memory := self._slurm.get("--mem-per-cpu"):
+            text = "memory is asked for by the node. Set cluster.mem, or leave it to the estimate."
+            draft.findings.append(Finding("info", text, line=memory.line))
+        if cores := self._slurm.get("--cpus-per-task"):
+            tasks = self._slurm.get("--ntasks-per-node") or self._slurm.get("--tasks-per-node")
+            draft.derive(
+                "cluster.cpus_per_node",
+                lambda: _number(cores) * (_number(tasks) if tasks else 1),
+                cores.line,
+            )
+            draft.fates["#SBATCH --cpus-per-task"] = "cluster.cpus_per_node"
+        kind = str(draft.values.get("cluster.gres", "")).partition(":")[0]
+        kind = "npu" if "ASCEND_RT_VISIBLE_DEVICES" in self._env else kind
+        draft.derive("cluster.accelerator", lambda: kind if kind in ("dcu", "npu") else None)
+
+    def _read_environment(self, draft: Draft) -> None:
+        command, variables = self._training.command, {}
+        earlier = self._script.commands[: self._script.commands.index(command)]
+        for moved in (c for c in earlier if c.words[0].text in ("cd", "pushd")):
+            text = "this change of folder is not carried over. Paths are relative to where you run."
+            draft.findings.append(Finding("warning", text, line=moved.line))
+        setup = [(c.line, _shell_line(c.words)) for c in earlier if c.words[0].text in _SETS_UP]
+        setup += [
+            (c.line, f'eval "{c.words[0].text}"')
+            for c in earlier
+            if _HOOK.fullmatch(c.words[0].text)
+        ]
+        for name, word in self._env.items():
+            if not word.unknown:
+                draft.findings += [
+                    Finding(f.severity, f.message, line=word.line)
+                    for f in network_findings(name, word.text)
+                ]
+            fate = "cluster.env"
+            if SECRET_NAME.search(name):
+                fate = f"{NOT_CARRIED}: it is a secret; export it where you run nodewise"
+            elif _LAUNCHERS_OWN.fullmatch(name):
+                fate = f"{NOT_CARRIED}: nodewise sets it on each node"
+            elif name.startswith("HF_"):
+                fate = f"{NOT_CARRIED}: export it where you run nodewise, which does the fetching"
+                draft.findings.append(
+                    Finding(
+                        "info",
+                        f"export {name} where you run nodewise; nodes fetch nothing.",
+                        line=word.line,
+                    )
+                )
+            elif not word.unknown:
+                variables[name] = word.text
+            elif {*word.unknown} <= {*_KNOWN_ON_A_NODE, name}:
+                fate = "cluster.setup"
+                setup.append((word.line, f"export {name}={_shell_line([word])}"))
+            else:
+                fate = f"{NOT_CARRIED}: it depends on {', '.join(word.unknown)}"
+            draft.fates[f"${name}"] = fate
+        draft.derive("cluster.env", lambda: variables or None)
+        draft.derive(
+            "cluster.setup", lambda: list(dict.fromkeys(text for _, text in sorted(setup))) or None
+        )
+        for wrapper in command.wrappers:
+            if image := next((w for w in wrapper if w.text.endswith((".sif", ".simg"))), None):
+                draft.derive("cluster.image", lambda image=image: _text(image), image.line)  # type: ignore[misc]
+                text = (
+                    "the image must hold nodewise's packages for ranks; see envs/. The run's own"
+                    " folders are mounted, and any others go in APPTAINER_BIND."
+                )
+                draft.findings.append(Finding("info", text, line=image.line))
+
+
+def _text(word: Word) -> str:
+    if word.unknown:
+        raise Unknowable(f"it depends on {', '.join(word.unknown)}")
+    return word.text
+
+
+def _number(word: Word) -> int:
+    if not isinstance(value := scalar(_text(word)), int) or not 0 < value <= 2**20:
+        raise Unknowable(f"{word.text or 'nothing'} is not a count")
+    return value
+
+
+def _shell_line(words: list[Word]) -> str:
+    """What was not known here is left for the node's shell to expand."""
+    plain = re.compile(r"[\w@%+=:,./~-]+")
+    return " ".join(
+        w.text if plain.fullmatch(w.text) else f'"{w.text}"' if w.unknown else shlex.quote(w.text)
+        for w in words
+    )

@@ -1,0 +1,99 @@
+"""Finds the command that trains, and tells its launcher from its trainer."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from nodewise.engines.config_draft import Draft
+from nodewise.engines.hf_trainer import llamafactory, swift
+from nodewise.engines.importer.shell.script import Command, Script
+from nodewise.engines.megatron_lm import from_args as megatron_lm
+from nodewise.engines.megatron_lm import pai
+from nodewise.engines.verl import from_args as verl
+from nodewise.engines.word import Word
+from nodewise.errors import UserError
+
+READERS: dict[str, Callable[[Draft, str], None]] = {
+    "megatron-lm": megatron_lm.read,
+    "pai-megatron-patch": pai.read,
+    "verl": verl.read,
+    "swift": swift.read,
+    "llamafactory": llamafactory.read,
+}
+_LLAMAFACTORY = re.compile(
+    r"^(llamafactory-cli|lmf) train$|src/train(_bash)?\.py$|llamafactory[./]launcher"
+)
+_LAUNCHERS = re.compile(r"(torch\.distributed|deepspeed|accelerate)(\.[\w.]+)?")
+_CONVERTS = re.compile(r"(?i)convert|hf2m|m(core|egatron)2hf|preprocess|merge")
+
+
+@dataclass(frozen=True)
+class Training:
+    framework: str
+    # The trainer's script, module or subcommand.
+    entry: Word
+    command: Command
+    # What comes before the entry, such as `torchrun --nnodes 2`, and what comes after.
+    launcher: list[Word]
+    arguments: list[Word]
+
+
+def trainings(script: Script) -> list[Training]:
+    if found := list(filter(None, map(_recognise, script.commands))):
+        return found
+    longest = max(script.commands, key=lambda command: len(command.words), default=None)
+    seen = longest and " ".join(word.text for word in longest.words[:4])[:100]
+    where = f" The likeliest, on line {longest.line}, is `{seen}`." if longest else ""
+    raise UserError(
+        "no command starts Megatron-LM, Pai-Megatron-Patch, verl's PPO trainer, ms-swift or"
+        f" LLaMA-Factory.{where} If that calls another script, import that one."
+    )
+
+
+def _recognise(command: Command) -> Training | None:
+    words = command.words
+    names = {word.text.partition("=")[0].lstrip("+").replace("_", "-") for word in words}
+    guess = None
+    for place, word in enumerate(words):
+        name, before = PurePosixPath(word.text).name, PurePosixPath(words[place - 1].text).name
+        framework, entry = None, word
+        if place and before == "swift" and name in ("sft", "pt", "rlhf"):
+            framework = "swift"
+        elif match := re.search(r"swift[./]cli[./](sft|pt|rlhf)\b", word.text):
+            framework, entry = "swift", Word(match[1], word.line)
+        elif _LLAMAFACTORY.search(f"{before} {word.text}"):
+            framework = "llamafactory"
+        elif re.search(r"\bmain_(ppo|dapo)(\.py)?$", name):
+            framework = "verl"
+        elif re.fullmatch(r"run_finetune\w*\.sh|run_mcore\w*\.sh", name):
+            framework = "pai-megatron-patch"
+        elif name.endswith(".py") or (before == "-m" and not _LAUNCHERS.fullmatch(name)):
+            framework = None if _CONVERTS.search(name) else _by_arguments(names)
+        elif is_unknown_options(words, place) and (likely := _by_arguments(names)):
+            # The trainer's script, or the launcher's options if a script is named further on.
+            rest = words[place + 1 :]
+            if not _CONVERTS.search(name):
+                guess = guess or Training(likely, word, command, words[:place], rest)
+        if framework:
+            is_value = before.startswith("--") and "=" not in before
+            if guess and is_value:
+                break
+            return Training(framework, entry, command, words[:place], words[place + 1 :])
+    return guess
+
+
+def is_unknown_options(words: list[Word], place: int) -> bool:
+    """Whether the word is unknown, and neither an option nor an option's value."""
+    if not place or not words[place].unknown or words[place].text.startswith("-"):
+        return False
+    return not re.fullmatch(r"-[^=]*", words[place - 1].text)
+
+
+def _by_arguments(names: set[str]) -> str | None:
+    """For a trainer's script under a name of the user's own."""
+    if "actor-rollout-ref.model.path" in names:
+        return "verl"
+    if {"--micro-batch-size", "--seq-length"} <= names:
+        return "megatron-lm"
+    return "llamafactory" if {"--stage", "--model-name-or-path"} <= names else None

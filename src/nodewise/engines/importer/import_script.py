@@ -1,0 +1,269 @@
+"""A script, or a trainer's YAML file, as a config with its review."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nodewise.core.config import loader
+from nodewise.core.config.finding import Finding, in_order
+from nodewise.core.config.loader import FILL_IN
+from nodewise.core.config.schema import KEYS, Config
+from nodewise.core.specs.architecture import Architecture
+from nodewise.engines.arguments import Arguments, from_words, from_yaml
+from nodewise.engines.config_draft import NOT_CARRIED, Draft, Unknowable
+from nodewise.engines.importer.cluster import Site
+from nodewise.engines.importer.find_command import READERS, Training, trainings
+from nodewise.engines.importer.keep_engine import hand_over
+from nodewise.engines.importer.shell.script import Script, read_script
+from nodewise.engines.importer.world_size import Size
+from nodewise.engines.megatron_lm import from_args, pai
+from nodewise.engines.registry import ENGINES
+from nodewise.engines.word import Word
+from nodewise.errors import UserError
+from nodewise.models.hf_config import read_architecture
+
+# The variables in which a node learns its number.
+_NODE_RANKS = ("MLP_ROLE_INDEX", "NODE_RANK", "RANK", "SLURM_NODEID", "SLURM_PROCID")
+_OTHER_MODELS = {
+    r"(?i)vl|llava|vision|omni|minicpm-v|ocr": "vision-language models",
+    r"(?i)-A\d+(\.\d+)?B|mixtral|moe|deepseek-v\d|gpt-oss": "mixtures of experts",
+    r"(?i)gemma|glm|phi-?\d|internlm|baichuan|gpt-?2|falcon|qwen3[.-](5|next)": "such family",
+}
+_LARGEST_FILE = 2**20
+
+Review = Callable[[Config, Architecture | None], Iterable[Finding]]
+
+
+@dataclass(frozen=True)
+class Imported:
+    framework: str
+    # By dotted key, in the schema's order.
+    values: dict[str, Any]
+    findings: list[Finding]
+    # For each flag, variable and Slurm option: its key, or why it has none.
+    fates: dict[str, str]
+
+
+def import_script(
+    path: Path,
+    review: Review,
+    arguments: Sequence[str] = (),
+    given: Mapping[str, str] = {},
+    engine: str = "auto",
+) -> Imported:
+    text = _read(path)
+    try:
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        framework, command, draft = (
+            _from_yaml(text, path) if is_yaml else _from_script(text, path, arguments, given)
+        )
+    except UserError as error:
+        raise UserError(f"{path}: {str(error).removeprefix(f'{path}:').lstrip()}") from None
+    except RecursionError:
+        raise UserError(f"{path}: an argument's value nests too deeply.") from None
+    _judge_model(draft)
+    _choose_engine(draft, framework, command, engine)
+    if name := draft.values.get("name"):
+        name = path.stem if str(name).startswith(FILL_IN) else name
+        draft.derive("name", lambda: re.sub(r"[^\w.+-]+", "-", str(name)).strip("-.+") or None)
+    passed = {f"engine.args.{n}": v for n, v in draft.values.get("engine.args", {}).items()}
+    for key, value in (draft.values | passed).items():
+        if str(value).startswith(FILL_IN):
+            text = f"{key} is left for you to fill in{value.removeprefix(FILL_IN).rstrip('.')}."
+            draft.findings.append(Finding("error", text, key, draft.lines.get(key, draft.line)))
+    fates = _fates(draft)
+    values = {key: draft.values[key] for key in KEYS if key in draft.values}
+    return Imported(framework, values, in_order([*draft.findings, *_review(draft, review)]), fates)
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+    if len(raw) > _LARGEST_FILE:
+        raise UserError(f"{path} is over 1 MiB, which no launch script is.")
+    # Comments come in any encoding, and do not matter.
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+
+
+def _from_yaml(text: str, path: Path) -> tuple[str, str, Draft]:
+    draft = Draft(from_yaml(Word(text, 1), str(path)), 1, path.parent)
+    signs = {
+        "model_name_or_path": "llamafactory",
+        "actor_rollout_ref.model.path": "verl",
+        "model": "swift",
+    }
+    if (framework := next((f for key, f in signs.items() if key in draft.arguments), None)) is None:
+        raise UserError(
+            f"it has none of the keys {', '.join(signs)}. For ours, use nodewise review."
+        )
+
+    def devices() -> int:
+        raise Unknowable("the file does not say; import the script that starts it")
+
+    draft.derive("cluster.devices_per_node", devices)
+    command = "rlhf" if "rlhf_type" in draft.arguments else "sft"
+    READERS[framework](draft, command)
+    return framework, command, draft
+
+
+def _from_script(
+    text: str, path: Path, arguments: Sequence[str], given: Mapping[str, str]
+) -> tuple[str, str, Draft]:
+    def on_node(number: int) -> tuple[Script, list[Training]]:
+        script = read_script(text, arguments, dict.fromkeys(_NODE_RANKS, str(number)) | {**given})
+        return script, trainings(script)
+
+    script, (training, *others) = on_node(0)
+    try:
+        later, (second, *_) = on_node(1)
+        elsewhere = Size(later, second).ranks()
+    except UserError:
+        # With Ray, only the first node starts the trainer.
+        elsewhere = None
+    draft = Draft({}, training.command.line, path.parent)
+    draft.arguments = _arguments(script, training, draft, text)
+    Site(script, training).read(draft, elsewhere)
+    READERS[training.framework](draft, training.entry.text)
+    for line, note in script.notes:
+        draft.findings.append(
+            Finding("error" if note.startswith("The command is cut") else "info", note, line=line)
+        )
+    for other in others:
+        if _texts(other.arguments) != _texts(training.arguments):
+            note = f"this trains too, but only line {training.command.line} was imported."
+            draft.findings.append(Finding("warning", note, line=other.command.line))
+    return training.framework, training.entry.text, draft
+
+
+def _texts(words: list[Word]) -> list[str]:
+    return [word.text for word in words]
+
+
+def _arguments(script: Script, training: Training, draft: Draft, source: str) -> Arguments:
+    if training.framework == "pai-megatron-patch":
+        return pai.positional(training.entry, training.arguments)
+    switches = from_args.SWITCHES if training.framework == "megatron-lm" else ""
+    found, loose = from_words(training.arguments, switches)
+    if training.framework == "swift" and (named := found.pop("config", None)):
+        loose.append(Word(str(named.value), named.line, named.unknown))
+    for word in loose:
+        if word.text in script.files:
+            found = from_yaml(script.files[word.text], word.text) | found
+        elif _is_set_on_another_branch(word, script, source):
+            draft.findings.append(
+                Finding("info", f"{word.text} is taken to be unset.", line=word.line)
+            )
+        elif not word.text.endswith((".yaml", ".yml")):
+            draft.gaps += word.unknown
+            text = f"{word.text} belongs to no flag, and what it stands for is not carried over."
+            draft.findings.append(
+                Finding("error" if word.unknown else "warning", text, line=word.line)
+            )
+        elif file := draft.local(word.text):
+            found = from_yaml(Word(_read(file), word.line), str(file), has_lines=False) | found
+        else:
+            raise UserError(
+                f"line {word.line}: its settings, {word.text}, are not here or beside the script."
+            )
+    if named := found.get("config_name"):
+        text = f"Hydra's config {named.value} is not read, so its keys get verl's defaults."
+        draft.findings.append(Finding("warning", text, line=named.line))
+    return found
+
+
+def _is_set_on_another_branch(word: Word, script: Script, source: str) -> bool:
+    name = word.text.strip("${}")
+    is_unset = word.unknown == (name,) and name not in script.variables
+    return is_unset and bool(re.search(rf"(?m)^[^#\n]*\b{re.escape(name)}=", source))
+
+
+def _judge_model(draft: Draft) -> None:
+    path, line = str(draft.values["model.path"]), draft.lines["model.path"]
+    if file := draft.local(f"{path}/config.json"):
+        try:
+            draft.shape = read_architecture(file)
+        except UserError as error:
+            draft.lacks(f"such model ({str(error).rstrip('.')})", line=line)
+        return
+    # A checkpoint's folder seldom names its family, but these do.
+    hints = (draft.arguments.get(name) for name in ("model_type", "template"))
+    names = [] if path.startswith(FILL_IN) else [(Path(path).name, line)]
+    names += [(str(hint.value), hint.line) for hint in hints if hint and not hint.unknown]
+    for name, line in names:
+        for pattern, what in _OTHER_MODELS.items():
+            if re.search(pattern, name):
+                draft.lacks(what, line=line)
+                return
+
+
+def _choose_engine(draft: Draft, framework: str, command: str, asked: str) -> None:
+    """Another job must not pass for the script's, so the config names an engine that it needs."""
+    own = "megatron-lm" if "megatron" in framework else framework
+    if asked not in ("auto", "mcore", own):
+        raise UserError(f"--engine {asked}: this script is for {own}. Use auto, mcore or {own}.")
+    engine = asked if asked != "auto" else own if draft.lacking else "mcore"
+    for lack in draft.lacking:
+        text = f"the mcore engine has no {lack.message}, so this config"
+        draft.findings.append(
+            replace(lack, severity="warning", message=f"{text} trains something else.")
+            if engine == "mcore"
+            else replace(lack, severity="info", message=f"{text} keeps {own}.")
+        )
+    draft.values["train.engine"] = engine
+    if engine == "mcore":
+        draft.findings += draft.differences
+        if draft.values.get("cluster.accelerator") == "npu":
+            text = "the mcore engine has never been run on Ascend NPUs. Try a few steps first."
+            draft.findings.append(Finding("warning", text, line=draft.lines["cluster.accelerator"]))
+    elif framework == "pai-megatron-patch":
+        what = f"{command} makes the flags. Import that script, with these arguments after it"
+        draft.values["engine.entry"] = f"{FILL_IN}: {what}"
+    else:
+        hand_over(draft, ENGINES[engine], command)
+
+
+def _fates(draft: Draft) -> dict[str, str]:
+    fates = {name: fate for name, fate in draft.fates.items() if name.startswith(("$", "#"))}
+    for name, argument in draft.arguments.items():
+        fates[argument.written] = draft.fates.get(name, NOT_CARRIED)
+        if name not in draft.fates and argument.value is not None:
+            text = f"{argument.written} is not carried over, and may affect what is learned."
+            draft.findings.append(Finding("warning", text, line=argument.line))
+    return fates
+
+
+def _review(draft: Draft, review: Review) -> list[Finding]:
+    """Of the keys that are known. Rules about the layout need all that decides it."""
+    blanks = {key for key, value in draft.values.items() if str(value).startswith(FILL_IN)}
+    known = {key: value for key, value in draft.values.items() if key not in blanks}
+    known.pop("cluster.env", None)
+    known["engine.args"] = dict.fromkeys(known.get("engine.args", ()))
+    sizes = (
+        "cluster.nodes",
+        "cluster.devices",
+        "parallel.",
+        "train.global",
+        "train.micro",
+        "grpo.group",
+        "data.max_length",
+    )
+    is_sized = not any(key.startswith(sizes) for key in blanks)
+    if not is_sized:
+        known = {k: v for k, v in known.items() if not k.startswith(sizes)} | {
+            "parallel.auto": True
+        }
+    try:
+        config = loader.from_values({"model.path": "-", "data.train": "-"} | known)
+    except UserError as error:
+        return [Finding("error", str(error), line=draft.line)]
+    found = review(config, None if draft.lacking else draft.shape)
+    return [
+        replace(each, line=draft.lines.get(str(each.key), draft.line))
+        for each in found
+        if each.key not in blanks
+    ]

@@ -1,0 +1,101 @@
+"""Keeps a script's own trainer: each argument stays a key, or passes through `engine.args`."""
+
+import re
+from typing import Any
+
+from nodewise.core.config.loader import FILL_IN
+from nodewise.core.config.schema import KEYS
+from nodewise.core.config.secrets import SECRET_ARGUMENT
+from nodewise.engines.arguments import Argument
+from nodewise.engines.base import Engine, is_about_training
+from nodewise.engines.config_draft import NOT_CARRIED, Draft
+
+# A reader looks at it to work a key out, but the key does not stand for it.
+_READ_IN_PASSING = ("context_parallel_size", "sequence_parallel_size")
+
+
+def hand_over(draft: Draft, engine: Engine, command: str) -> None:
+    """`command` is the script, module or subcommand that trains."""
+    passed = engine.adopt(draft, command)
+    if "$" in draft.values.get("engine.entry", ""):
+        draft.values["engine.entry"] = f"{FILL_IN}: what {command} stands for"
+    known = engine.keys(method := draft.values["train.method"])
+    for key in [key for key in draft.values if is_about_training(key) and key not in known]:
+        del draft.values[key]
+    fixed = {key for rule in engine.rules(method).values() if rule.is_fixed for key in rule.keys}
+
+    # Once one argument of a key passes through, the key goes, and so its other arguments pass too.
+    while doomed := {
+        key
+        for name in draft.arguments
+        if not _is_absorbed(draft, engine, name)
+        for key in _keys_of(draft, engine, name)
+        if key in draft.values and key not in fixed
+    }:
+        for key in doomed:
+            del draft.values[key]
+
+    for name, argument in draft.arguments.items():
+        keys = [key for key in _keys_of(draft, engine, name) if key != "name"]
+        if SECRET_ARGUMENT.search(name):
+            draft.fates[name] = f"{NOT_CARRIED}: it is a secret; export it where you run nodewise"
+        elif _is_absorbed(draft, engine, name):
+            draft.fates[name] = keys[0] if keys else f"{NOT_CARRIED}: nodewise sets it"
+        else:
+            draft.fates[name] = "engine.args"
+            draft.lines[f"engine.args.{name}"] = argument.line
+            _add(passed, argument, name, engine)
+    # Hydra takes its own flags only after the overrides.
+    draft.values["engine.args"] = dict(sorted(passed.items(), key=lambda p: p[0].startswith("-")))
+    draft.lines["engine.args"] = draft.line
+    text = (
+        f"engine.args is not checked here. {engine.package} refuses those of an older version when"
+        " it starts; docs/engines.md has the one that nodewise is made for."
+    )
+    draft.find("info", text)
+    if any(re.search(r"\bactivate\b", line) for line in draft.values.get("cluster.setup", ())):
+        draft.derive("engine.python", lambda: "python")
+    else:
+        text = f"set engine.python to the interpreter that has {engine.package}."
+        draft.find("info", text)
+
+
+def _keys_of(draft: Draft, engine: Engine, name: str) -> tuple[str, ...]:
+    if rule := engine.rules(draft.values["train.method"]).get(name):
+        return rule.keys
+    fate = draft.fates.get(name, "")
+    return (fate,) if fate in KEYS and name not in _READ_IN_PASSING else ()
+
+
+def _is_absorbed(draft: Draft, engine: Engine, name: str) -> bool:
+    """Whether the keys say all that the argument does."""
+    rules, argument = engine.rules(draft.values["train.method"]), draft.arguments[name]
+    rule, keys = rules.get(name), _keys_of(draft, engine, name)
+    if rule and rule.is_fixed:
+        return True
+    if not keys or (rule is None and keys[0] not in draft.values):
+        return False
+    if str(value := draft.values.get(keys[0], KEYS[keys[0]].default)).startswith(FILL_IN):
+        is_ours = any(keys[0] in each.keys for each in rules.values() if each.is_fixed)
+        return is_ours or bool(argument.unknown) or argument.value is True
+    if rule is None:
+        return True
+    return rule.convert is not None and rule.convert(value) == argument.value
+
+
+def _add(passed: dict[str, Any], argument: Argument, name: str, engine: Engine) -> None:
+    value, is_hydra = argument.value, engine.log == "verl"
+    if argument.unknown:
+        value = f"{FILL_IN}: what {argument.text or ', '.join(argument.unknown)} stands for"
+    elif is_hydra and re.match(r"\{|\[.*[\[{]", argument.text):
+        value = f"{FILL_IN}: write {argument.text} as YAML"
+    elif argument.text.lower() in ("none", "yes", "no"):
+        value = argument.text
+    if is_hydra:
+        passed[argument.written] = value
+        return
+    # A YAML file's mappings were flattened.
+    *outer, last = name.split(".")
+    for part in outer:
+        passed = passed.setdefault(part, {})
+    passed[last] = value

@@ -1,0 +1,1 @@
+"""Reads what other trainers print as step metrics."""

@@ -1,0 +1,1 @@
+"""Megatron-LM's arguments and log."""

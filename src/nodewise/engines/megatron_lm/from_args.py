@@ -1,0 +1,258 @@
+"""Megatron-LM's flags, and Pai-Megatron-Patch's. Defaults are those of Megatron-Core 0.21."""
+
+import contextlib
+import functools
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from nodewise.core.specs.architecture import Architecture, Rope
+from nodewise.engines.config_draft import Draft, Unknowable, listed
+
+_KEYS = {
+    "seed": ("seed", 1234),
+    "train.micro_batch_size": ("micro_batch_size", None),
+    "train.min_lr": ("min_lr", None),
+    "train.schedule": ("lr_decay_style", "linear"),
+    "train.weight_decay": ("weight_decay", None),
+    "train.adam_beta1": ("adam_beta1", None),
+    "train.adam_beta2": ("adam_beta2", None),
+    "train.adam_eps": ("adam_eps", None),
+    "train.clip_grad": ("clip_grad", None),
+    "train.save_every": ("save_interval", None),
+    "eval.every": ("eval_interval", None),
+    "parallel.tensor": ("tensor_model_parallel_size", None),
+    "parallel.pipeline": ("pipeline_model_parallel_size", None),
+}
+_WEIGHT = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_TEXT = (".json", ".jsonl", ".parquet", ".txt")
+_LACKING = {"num_experts": "mixtures of experts", "multi_latent_attention": "latent attention"}
+SWITCHES = """
+    bf16 fp16 swiglu sequence_parallel group_query_attention finetune sft qk_layernorm add_qkv_bias
+    use_* enable_* apply_* *_fusion no_[!r]* no_rope_fusion
+    overlap_* disable_* untie_* recompute_activations log_throughput *_to_tensorboard *_in_fp32
+    eod_mask_loss reset_* tp_comm_overlap async_save
+"""
+_SHAPE = """
+    num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels
+    group_query_attention max_position_embeddings position_embedding_type use_rotary_* rotary_*
+    *rope* norm_epsilon untie_* disable_bias_linear add_qkv_bias qk_layernorm init_method_std
+    *vocab_size* no_position_embedding *tokenizer_type vocab_file merge_file use_mcore_models
+"""
+_SPEED = """
+    bf16 use_distributed_optimizer overlap_* use_flash_attn attention_backend transformer_impl
+    *_fusion *softmax_in_fp32 accumulate_allreduce_grads_in_fp32 tp_comm_overlap* num_workers
+    manual_gc* distributed_* recompute_* context_parallel_size expert_model_parallel_size
+    data_cache_path ddp_* *async_tensor_model_parallel_allreduce *wgrad* num_dataset_builder_threads
+    no_create_attention_mask_in_dataloader no_mmap_bin_files *offload* empty_unused_memory_level
+    DDP_impl use_cpu_initialization no_persist_layer_norm local_rank max_padding_length
+"""
+_BOOKKEEPING = """
+    log_* *tensorboard* wandb_* timing_* save no_save_* no_load_* ckpt_* auto_detect_* eval_iters
+    exit_* async_save finetune no_log_* profile* use_pytorch_profiler no_check_for_nan_*
+    dataloader_type data_impl
+"""
+
+
+def read(draft: Draft, command: str) -> None:
+    get = draft.get
+    is_sft = "finetun" in command or draft.choice("sft") or draft.choice("train_mode") == "finetune"
+    draft.derive("train.method", lambda: "sft" if is_sft else "pretrain")
+    draft.lacks_if_set(_LACKING)
+    if "adam" not in str(draft.choice("optimizer", default="adam")):
+        draft.lacks("optimizer but AdamW", "optimizer")
+    draft.carry(_KEYS)
+    draft.derive("train.lr", lambda: get("lr"))
+    draft.derive("data.max_length", lambda: get("seq_length"))
+
+    def one_micro_batch() -> int:
+        split = draft.known("parallel.tensor", 1) * draft.known("parallel.pipeline", 1)
+        replicas = draft.world // (split * get("context_parallel_size", default=1))
+        return int(draft.known("train.micro_batch_size") * replicas)
+
+    draft.derive(
+        "train.global_batch_size",
+        lambda: get("global_batch_size", default=None) or one_micro_batch(),
+    )
+    _read_schedule(draft)
+    _read_model(draft)
+    _read_data(draft)
+    _read_layout(draft)
+    _review(draft)
+    _compare(draft)
+    # Pai-Megatron-Patch's name for the format of the data.
+    draft.drop("nodewise detects the data's format", "dataset")
+    draft.drop("it only affects speed or memory; see nodewise plan", _SPEED)
+    draft.drop("the model's config.json decides it", _SHAPE)
+    draft.drop("nodewise logs, saves and evaluates in its own way", _BOOKKEEPING)
+
+
+def _read_schedule(draft: Draft) -> None:
+    def steps(stem: str) -> int | None:
+        if samples := draft.get(f"{stem}_samples", default=None):
+            return int(samples // draft.known("train.global_batch_size"))
+        return int(count) if (count := draft.get(f"{stem}_iters", default=None)) else None
+
+    def warmup() -> int | None:
+        if share := draft.get("lr_warmup_fraction", default=None):
+            return round(
+                share * (draft.known("train.decay_steps", None) or draft.known("train.steps"))
+            )
+        return steps("lr_warmup")
+
+    draft.derive("train.steps", lambda: steps("train") or draft.get("train_iters"))
+    draft.derive("train.decay_steps", lambda: steps("lr_decay"))
+    draft.derive("train.warmup_steps", warmup)
+
+
+def _read_model(draft: Draft) -> None:
+    if "num_layers" in draft.arguments:
+        if not draft.choice("swiglu") or draft.choice("normalization") != "RMSNorm":
+            draft.lacks("layers but those with SwiGLU and RMSNorm", "num_layers")
+        with contextlib.suppress(Unknowable, ValidationError, TypeError, ZeroDivisionError):
+            draft.shape = _shape(draft)
+    start = next((n for n in ("pretrained_checkpoint", "load") if n in draft.arguments), None)
+    given, saved = (draft.arguments.get(name) for name in ("load", "save"))
+    # Loading from the folder that it saves to only resumes.
+    if start == "load" and given and saved and given.value == saved.value:
+        start = None if not draft.choice("finetune") else start
+        draft.drop("nodewise resumes by itself", "load" * (start is None))
+
+    def path() -> str:
+        what = (
+            "the config.json of this shape"
+            if start is None
+            else f"the model in {draft.text(start)}"
+        )
+        raise Unknowable(f"a hub id or Hugging Face folder with {what}")
+
+    def init() -> str | None:
+        if start is None and draft.gaps:
+            raise Unknowable(f"random, unless {draft.gaps[0]} names a checkpoint to load")
+        return None if start else "random"
+
+    draft.derive("model.path", path)
+    draft.derive("model.init", init)
+    if "tokenizer_model" in draft.arguments:
+        draft.derive("model.tokenizer", lambda: _tokenizer(draft.text("tokenizer_model")))
+
+
+def _tokenizer(path: str) -> str:
+    return path.rpartition("/")[0] if path.endswith((".model", ".json")) and "/" in path else path
+
+
+def _shape(draft: Draft) -> Architecture:
+    """For the planner. The vocabulary is the tokenizer's, so it may have to be guessed."""
+    get = draft.get
+    heads, hidden = get("num_attention_heads"), get("hidden_size")
+    is_grouped = get("group_query_attention", default=False)
+    return Architecture(
+        model_type="llama",
+        num_hidden_layers=get("num_layers"),
+        hidden_size=hidden,
+        intermediate_size=get("ffn_hidden_size"),
+        num_attention_heads=heads,
+        num_key_value_heads=get("num_query_groups", default=1) if is_grouped else heads,
+        head_dim=get("kv_channels", default=hidden // heads),
+        vocab_size=get("padded_vocab_size", "vocab_size", default=128_256),
+        max_position_embeddings=get("max_position_embeddings", "seq_length"),
+        rope=Rope(rope_type="default", rope_theta=10_000),
+        tie_word_embeddings=not get("untie_embeddings_and_output_weights", default=False),
+        qkv_bias=False,
+        qk_norm=bool(get("qk_layernorm", default=False)),
+    )
+
+
+def read_sources(draft: Draft, *names: str) -> list[Any]:
+    """Prefixes of `.bin` files, or in SFT the files themselves. Each may follow a weight."""
+    words = [word for text in listed(draft.text(*names)) for word in text.split()]
+    is_weighted = len(words) % 2 == 0 and all(map(_WEIGHT.fullmatch, words[::2]))
+    weights, paths = (words[::2], words[1::2]) if is_weighted else ([], words)
+    if draft.values["train.method"] != "sft":
+        paths = [path if path.endswith(_TEXT) else f"{path}.bin" for path in paths]
+    if len(weights) < 2:
+        return paths
+    if names[0] == "valid_data_path":
+        draft.find("warning", "validation data is taken without its weights.", *names)
+        return paths
+    pairs = zip(paths, map(float, weights), strict=True)
+    return [{"path": path, "weight": weight} for path, weight in pairs if weight]
+
+
+def _read_data(draft: Draft) -> None:
+    def files(*names: str) -> list[Any]:
+        sources = read_sources(draft, *names)
+        paths = [source["path"] if isinstance(source, dict) else source for source in sources]
+        if not all(path.endswith((*_TEXT, ".bin")) for path in paths):
+            raise Unknowable(f"the chats of {' '.join(paths)}, as SFT reads no .bin files")
+        return sources
+
+    def share() -> float | None:
+        if (split := draft.get("split", default=None)) is None:
+            return None
+        parts = [float(part) for part in str(split).replace("/", ",").split(",")] + [0]
+        if not parts[1]:
+            text = "the split leaves no validation data to show progress. Hold some out."
+            draft.find("warning", text, "split")
+        return parts[1] / sum(parts) or None
+
+    draft.derive("data.train", lambda: files("data_path", "train_data_path"))
+    if "valid_data_path" in draft.arguments:
+        draft.derive("data.valid", lambda: files("valid_data_path"))
+    draft.derive("data.valid_share", share)
+
+
+def _read_layout(draft: Draft) -> None:
+    get = draft.get
+
+    def chunks() -> int | None:
+        if layers := get("num_layers_per_virtual_pipeline_stage", default=None):
+            return int(get("num_layers") // (draft.known("parallel.pipeline") * layers))
+        return int(get("num_virtual_stages_per_pipeline_rank", default=0)) or None
+
+    draft.derive("parallel.interleave", chunks)
+    draft.derive(
+        "parallel.recompute",
+        lambda: (
+            get("recompute_granularity", default=None)
+            or ("selective" if get("recompute_activations", default=False) else None)
+        ),
+    )
+    if draft.choice("recompute_method") == "block":
+        draft.derive("parallel.recompute_layers", lambda: get("recompute_num_layers"))
+
+
+def _review(draft: Draft) -> None:
+    warn = functools.partial(draft.find, "warning")
+    if draft.choice("sequence_parallel") and draft.values.get("parallel.tensor", 1) == 1:
+        warn(
+            "sequence parallel does nothing at a tensor parallel size of 1. Leave it out.",
+            "sequence_parallel",
+        )
+    if "rope_scaling_factor" in draft.arguments and not draft.choice("use_rope_scaling"):
+        text = "a RoPE scaling factor is given without --use-rope-scaling, so nothing is scaled."
+        warn(f"{text} Add it; the mcore engine follows config.json.", "rope_scaling_factor")
+    if "save" not in draft.arguments:
+        warn(
+            "there is no --save, so the job keeps nothing. nodewise always saves.", "save_interval"
+        )
+    elif "load" not in draft.arguments:
+        warn(
+            "there is no --load, so a restart begins at step 0. nodewise resumes by itself.", "save"
+        )
+
+
+def _compare(draft: Draft) -> None:
+    warn = functools.partial(draft.differs, "warning")
+    for name in ("attention_dropout", "hidden_dropout"):
+        if "num_layers" in draft.arguments and (rate := draft.choice(name, default=0.1)):
+            warn(f"Megatron-LM would use a {name} of {rate}. nodewise has no dropout.", name)
+    for name in ("fp16", "fp8_format"):
+        if draft.choice(name):
+            warn(f"nodewise trains in bf16, and not in {name[:4].rstrip('_')}.", name)
+    if draft.choice("context_parallel_size", default=1) != 1:
+        warn(
+            "nodewise has no context parallel, so a rank holds whole sequences. See nodewise plan.",
+            "context_parallel_size",
+        )

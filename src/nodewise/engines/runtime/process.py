@@ -1,0 +1,82 @@
+"""A program of the engine's environment, whose output passes through this rank."""
+
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from nodewise.core.process_signals import die_with_parent
+
+_TICK_S, _LAST_WORDS_S = 0.5, 2
+# These trainers report to nobody, and start no launcher of their own.
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "PYTHONUNBUFFERED": "1"}
+
+
+def activated(python: str, variables: dict[str, str]) -> dict[str, str]:
+    """Trainers compile with the `python3` and `ninja` on PATH, which must be their environment's.
+
+    A system's own folder is not put first, where it would hide the compilers of a site's modules.
+    """
+    path = variables.get("PATH", os.defpath)
+    own, found = (Path(shutil.which(name, path=path) or name) for name in (python, "python3"))
+    folder = own.absolute().parent
+    is_environment = any((folder.parent / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
+    if not is_environment or found.parent == folder:
+        return variables
+    return variables | {"PATH": f"{folder}{os.pathsep}{path}"}
+
+
+class Process:
+    def __init__(self, command: list[str], variables: dict[str, str]) -> None:
+        def prepare() -> None:
+            die_with_parent()
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+        self._process = subprocess.Popen(
+            command,
+            env=_QUIET | activated(command[0], variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            # Text mode also ends a line at the carriage return of a progress bar.
+            text=True,
+            errors="replace",
+            preexec_fn=prepare,
+        )
+        self._lines = queue.SimpleQueue[str | None]()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def lines(self) -> Iterator[str | None]:
+        """Until it has ended, with None whenever it is silent for a moment."""
+        while True:
+            has_ended = self.status is not None
+            try:
+                line = self._lines.get(timeout=_LAST_WORDS_S if has_ended else _TICK_S)
+            except queue.Empty:
+                # Its own children may keep the pipe open.
+                if has_ended:
+                    return
+                yield None
+                continue
+            if line is None:
+                self._process.wait()
+                return
+            yield line
+
+    def _listen(self) -> None:
+        for line in self._process.stdout or ():
+            if line.strip():
+                sys.stdout.write(line)
+                self._lines.put(line)
+        self._lines.put(None)

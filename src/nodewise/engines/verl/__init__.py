@@ -1,0 +1,1 @@
+"""verl's arguments and log."""

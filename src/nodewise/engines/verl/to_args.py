@@ -1,0 +1,199 @@
+"""A config as verl's overrides. `verl.py` reads them."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nodewise.engines.base import Engine, Rule, Start, by, fixed, nonzero, usual
+from nodewise.engines.config_draft import Draft
+from nodewise.engines.hf_trainer.arguments import recomputes
+from nodewise.engines.verl.from_args import ACTOR, AVERAGES, MODEL, OPTIM, ROLLOUT
+from nodewise.errors import UserError
+from nodewise.models.layout import check_batch
+
+# The data that both verl and our evaluation can grade.
+_GRADED = (["gsm8k"], ["math"])
+
+
+def _move_rewards(draft: Draft) -> None:
+    """To where they are read. The rest of `reward_model` has changed more than its place."""
+    for name in list(draft.arguments):
+        if name.startswith(("custom_reward_function.", "sandbox_fusion.")):
+            old = draft.arguments.pop(name)
+            draft.arguments[f"reward.{name}"] = replace(old, written=f"++reward.{name}")
+    if (switch := draft.arguments.get("reward_model.enable")) and switch.value is False:
+        del draft.arguments["reward_model.enable"]
+
+
+def _adopt(draft: Draft, command: str) -> dict[str, Any]:
+    if "." in command and command != _ENTRY:
+        draft.derive("engine.entry", lambda: command)
+    else:
+        _move_rewards(draft)
+    if draft.values["grpo.rewards"] not in _GRADED:
+        del draft.values["grpo.rewards"]
+    theirs = {"algorithm.adv_estimator": "gae", "data.filter_overlong_prompts": False}
+    alone = {} if "grpo.group_size" in draft.values else {f"{ROLLOUT}n": 1}
+    return draft.unsaid({**theirs, **alone, f"{ROLLOUT}tensor_model_parallel_size": 2})
+
+
+def _override(name: str, value: Any) -> list[str]:
+    """Hydra's own flags, such as `--config-name`, take plain text."""
+    return [f"{name}={value if name.startswith('--') else _hydra(value)}"]
+
+
+def _hydra(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_hydra, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_hydra(cell)}" for key, cell in value.items()) + "}"
+    if not isinstance(value, str | Path):
+        return json.dumps(value)
+    # A path is text, but an argument may mean its `${…}`.
+    text = str(value).replace("${", "\\${") if isinstance(value, Path) else value
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + "\\'" * len(m[2]), text) + "'"
+
+
+def _devices(start: Start) -> int:
+    counts = start.config.cluster.ranks_per_node
+    if len(set(counts)) > 1:
+        raise UserError("verl needs equal nodes. Give cluster.devices_per_node as one number.")
+    check_batch(start.config, sum(counts))
+    return counts[0]
+
+
+def _check_rewards(start: Start) -> None:
+    if start.config.grpo.rewards not in _GRADED:
+        raise UserError(
+            "grpo.rewards: verl picks its reward by each row's data_source. For another, set"
+            " reward.custom_reward_function.path under engine.args."
+        )
+
+
+def _schedule(name: str) -> str:
+    if name == "linear":
+        raise UserError("train.schedule: verl has no linear decay. Use cosine or constant.")
+    return name
+
+
+def _micro_batch(start: Start) -> int:
+    return start.config.train.micro_batch_size
+
+
+def _on_backend(backend: str, rule: Rule) -> Rule:
+    """Hydra refuses the names of the other one."""
+
+    def value(start: Start) -> Any:
+        is_megatron = any(
+            "megatron" in str(start.given.get(n)) for n in ("model_engine", "config_name")
+        )
+        return rule.value(start) if is_megatron == (backend == "megatron") else None
+
+    return replace(rule, value=value)
+
+
+def _traps(given: dict[str, Any]) -> Iterator[str]:
+    for name in given:
+        if name.startswith(("custom_reward_function.", "reward_model.", "sandbox_fusion.")):
+            yield f"verl 0.9 accepts {name}, but ignores it. Give it under `reward.`."
+
+
+# At 0, verl would clip every gradient to nothing.
+_NO_CLIPPING = 1e30
+_ENTRY = "verl.trainer.main_ppo"
+_CHECKPOINT = "global_step_{}"
+_RULES = {
+    f"{MODEL}path": fixed(lambda start: start.run.model.assets, "model.path"),
+    "data.train_files": fixed(lambda start: start.train_files, "data.train"),
+    # verl reads them even if it never validates.
+    "data.val_files": fixed(lambda start: start.valid_files or start.train_files, "data.valid"),
+    "data.train_batch_size": fixed(
+        lambda start: start.config.train.global_batch_size, "train.global_batch_size"
+    ),
+    f"{ACTOR}ppo_mini_batch_size": fixed(
+        lambda start: start.config.grpo.mini_batch_size or start.config.train.global_batch_size,
+        "grpo.mini_batch_size",
+    ),
+    f"{ACTOR}ppo_micro_batch_size_per_gpu": fixed(_micro_batch, "train.micro_batch_size"),
+    f"{ROLLOUT}log_prob_micro_batch_size_per_gpu": usual(_micro_batch),
+    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": usual(_micro_batch),
+    "trainer.nnodes": fixed(lambda start: start.config.cluster.nodes, "cluster.nodes"),
+    "trainer.n_gpus_per_node": fixed(_devices, "cluster.devices_per_node"),
+    "trainer.total_training_steps": fixed(lambda start: start.last, "train.steps", "train.epochs"),
+    # It ends at whichever comes first, and an epoch has a step at least.
+    "trainer.total_epochs": fixed(lambda start: start.last, "train.epochs"),
+    "trainer.default_local_dir": fixed(lambda start: start.output),
+    "trainer.resume_mode": fixed(lambda start: "resume_path" if start.done else "disable"),
+    "trainer.resume_from_path": fixed(lambda start: start.resumed(_CHECKPOINT)),
+    "trainer.save_freq": fixed(
+        lambda start: start.config.train.save_every if start.saves else -1, "train.save_every"
+    ),
+    "trainer.max_actor_ckpt_to_keep": fixed(None, "train.keep_checkpoints"),
+    "trainer.test_freq": fixed(
+        lambda start: start.config.eval.every if start.validates else -1, "eval.every"
+    ),
+    "trainer.logger": fixed(["console"]),
+    "trainer.experiment_name": fixed(lambda start: start.config.name, "name"),
+    "trainer.val_before_train": usual(False),
+    "hydra.run.dir": fixed(lambda start: start.output / "hydra"),
+    f"{ACTOR}checkpoint.save_contents": usual(["model", "optimizer", "extra", "hf_model"]),
+    "algorithm.adv_estimator": usual("grpo"),
+    "data.filter_overlong_prompts": usual(True),
+    f"{ROLLOUT}name": usual("vllm"),
+    f"{ROLLOUT}tensor_model_parallel_size": usual(1),
+    "reward.custom_reward_function.path": usual(_check_rewards, "grpo.rewards"),
+    "data.seed": by("seed"),
+    "data.max_prompt_length": by("data.max_length"),
+    "data.max_response_length": by("grpo.max_new_tokens"),
+    f"{MODEL}enable_gradient_checkpointing": by("parallel.recompute", recomputes),
+    f"{OPTIM}lr": by("train.lr"),
+    f"{OPTIM}lr_scheduler_type": _on_backend("fsdp", by("train.schedule", _schedule)),
+    f"{OPTIM}lr_decay_style": _on_backend("megatron", by("train.schedule")),
+    f"{OPTIM}lr_warmup_steps": by("train.warmup_steps", nonzero),
+    f"{OPTIM}weight_decay": by("train.weight_decay"),
+    f"{OPTIM}clip_grad": by("train.clip_grad", lambda most: most or _NO_CLIPPING),
+    f"{ROLLOUT}n": by("grpo.group_size"),
+    f"{ROLLOUT}temperature": by("grpo.temperature"),
+    f"{ROLLOUT}top_k": by("grpo.top_k", lambda k: k or -1),
+    f"{ROLLOUT}top_p": by("grpo.top_p"),
+    f"{ACTOR}clip_ratio_low": by("grpo.clip_low"),
+    f"{ACTOR}clip_ratio_high": usual(
+        lambda start: start.config.grpo.clip_high or start.config.grpo.clip_low, "grpo.clip_high"
+    ),
+    f"{ACTOR}use_kl_loss": by("grpo.kl_coef", bool),
+    f"{ACTOR}kl_loss_coef": by("grpo.kl_coef", nonzero),
+    f"{ACTOR}kl_loss_type": by("grpo.kl_type"),
+    f"{ACTOR}loss_agg_mode": by(
+        "grpo.loss_average", {ours or "token": its for its, ours in AVERAGES.items()}.get
+    ),
+    f"{ACTOR}policy_loss.loss_mode": by("grpo.ratio", {"token": "vanilla", "sequence": "gspo"}.get),
+    "algorithm.norm_adv_by_std_in_grpo": by("grpo.scale_advantages"),
+    **{
+        f"actor_rollout_ref.ref.{part}.param_offload": _on_backend(
+            backend, by("grpo.offload_reference")
+        )
+        for backend, part in (("fsdp", "fsdp_config"), ("megatron", "megatron"))
+    },
+}
+ENGINE = Engine(
+    adopt=_adopt,
+    name="verl",
+    package="verl",
+    entry=lambda _: _ENTRY,
+    rules=lambda _: _RULES,
+    methods=("grpo",),
+    words=_override,
+    checkpoint=_CHECKPOINT,
+    model_in="actor/**/huggingface",
+    suffixes=(".parquet", ".json", ".jsonl"),
+    traps=_traps,
+    own_rewards=(
+        "reward.custom_reward_function.path",
+        "reward.reward_model.enable",
+        "custom_reward_function.path",
+    ),
+    log="verl",
+)

@@ -1,1 +1,0 @@
-"""Validation loss and the accuracy of generated answers."""

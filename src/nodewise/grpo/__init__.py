@@ -1,1 +1,0 @@
-"""The steps of GRPO: advantages, the clipped objective and the reference model."""

@@ -1,1 +1,0 @@
-"""Starts ranks on nodes and reports how they ended."""

@@ -1,0 +1,140 @@
+"""What the two kinds of checkpoint folder hold. Nothing here needs torch."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+from nodewise.core.storage.files import partial_name, write_json, write_text
+from nodewise.errors import UserError
+from nodewise.models.checkpoints.weight_files import entry_file
+
+CONFIG_FILES = ("config.json", "generation_config.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json"),
+)
+RANK_FILE = "model_optim_rng.pt"
+TRACKER = "latest_checkpointed_iteration.txt"
+# Beside an mcore checkpoint's weights: the config and tokenizer that make it usable alone.
+ASSETS = "huggingface"
+_MANIFEST = "nodewise.json"
+# Where verl puts the weights within a step's folder, before and since its second layout.
+_WITHIN = ("", "dist_ckpt", "model/dist_ckpt", "actor/dist_ckpt", "actor/model/dist_ckpt")
+
+
+def is_megatron(folder: Path) -> bool:
+    if not (folder / TRACKER).exists():
+        weights = _weights_within(folder)
+        # A Hugging Face model stays one, whatever has been saved in a folder inside it.
+        return weights == folder or (weights is not None and not entry_file(os.listdir(folder)))
+    # Beside its safetensors, ms-swift leaves a tracker and an iteration with only its arguments.
+    is_stub = [path.name for path in _tracked(folder).glob("*")] == ["common.pt"]
+    return not (is_stub and entry_file(os.listdir(folder)))
+
+
+def weights_of(folder: Path) -> Path:
+    """The folder with the weights: `folder` itself, or the iteration that its tracker names."""
+    if (folder / TRACKER).exists() and not (folder := _tracked(folder)).is_dir():
+        raise UserError(f"there is no {folder}, which {TRACKER} names. Give an iteration's folder.")
+    weights = _weights_within(folder)
+    if weights is None or not ((weights / ".metadata").exists() or any(weights.glob("mp_rank_*"))):
+        raise UserError(
+            f"{folder} has neither the .metadata of a torch_dist checkpoint nor mp_rank_* folders."
+            " Copy its hidden files too. Megatron's zarr and FSDP formats are not implemented."
+        )
+    return weights
+
+
+def weight_paths(weights: Path) -> list[Path]:
+    if (weights / ".metadata").exists():
+        return sorted(path for path in weights.iterdir() if path.is_file())
+    return sorted(weights.glob(f"mp_rank_*/{RANK_FILE}"))
+
+
+def assets_of(folder: Path) -> Path:
+    """The config and tokenizer that came with a checkpoint."""
+    places = [folder / ASSETS, folder, folder.parent / ASSETS]
+    if not any((place / "config.json").exists() for place in places):
+        above = weights_of(folder).parent
+        places = [above / ASSETS, above]
+    for place in places:
+        if (place / "config.json").exists():
+            return place
+    raise UserError(
+        f"{folder} does not say which model it holds. Name a Hugging Face model with its"
+        " config.json and tokenizer in model.config, or give convert --model."
+    )
+
+
+def _tracked(root: Path) -> Path:
+    name = (root / TRACKER).read_text(errors="replace").strip()
+    if not name.isdecimal():
+        return root / name
+    verls = root / f"global_step_{int(name)}"
+    return verls if verls.is_dir() else iteration_folder(root, int(name))
+
+
+def _weights_within(folder: Path) -> Path | None:
+    for place in (folder / name for name in _WITHIN):
+        has_chunks = (place / "metadata.json").exists() and (
+            (place / ".metadata").exists() or any(place.glob("*.distcp"))
+        )
+        if has_chunks or any(place.glob(f"mp_rank_*/{RANK_FILE}")):
+            return place
+    return None
+
+
+def iteration_folder(root: Path, step: int) -> Path:
+    return root / f"iter_{step:07d}"
+
+
+def seal(folder: Path) -> None:
+    """Record the size of every file, so that a damaged checkpoint can be told from a whole one."""
+    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    sizes = {str(f.relative_to(folder)): f.stat().st_size for f in files if f.name != _MANIFEST}
+    write_json(folder / _MANIFEST, {"format_version": 1, "sizes": sizes})
+
+
+def saved_steps(root: Path) -> list[int]:
+    names = (re.fullmatch(r"iter_(\d+)", folder.name) for folder in root.glob("iter_*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def last_whole_step(root: Path) -> int:
+    """The newest checkpoint that is whole, or 0."""
+    whole = (
+        step for step in reversed(saved_steps(root)) if _is_whole(iteration_folder(root, step))
+    )
+    return next(whole, 0)
+
+
+def prune(root: Path, keep: int) -> None:
+    for step in saved_steps(root)[:-keep]:
+        # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
+        folder = iteration_folder(root, step)
+        gone = folder.rename(partial_name(folder))
+        shutil.rmtree(gone.resolve(), ignore_errors=gone.is_symlink())
+        gone.unlink(missing_ok=True)
+
+
+def link_iteration(root: Path, step: int, theirs: Path) -> None:
+    """Another trainer's checkpoint stays where that trainer will look for it."""
+    root.mkdir(parents=True, exist_ok=True)
+    (link := iteration_folder(root, step)).unlink(missing_ok=True)
+    link.symlink_to(os.path.relpath(theirs, root))
+
+
+def point_tracker(root: Path, name: int | str) -> None:
+    write_text(root / TRACKER, str(name))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        if manifest["format_version"] > 1:
+            raise UserError(f"{folder} was written by a later nodewise. Upgrade to resume it.")
+        return all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
+    except (FileNotFoundError, ValueError):
+        return False

@@ -1,0 +1,105 @@
+"""The `torch_dist` format, in which `.metadata` says where every chunk of every tensor is."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nodewise.errors import UserError
+from nodewise.models.checkpoints.megatron.shards import (
+    GATE_AND_UP,
+    LAYER,
+    Contents,
+    Tile,
+    Tiled,
+    joined,
+    saved_arguments,
+    usual_name,
+)
+from nodewise.models.checkpoints.tensor_location import Stored
+from nodewise.models.checkpoints.torch_archive import Pickles, is_weight, reading
+from nodewise.models.checkpoints.unpickler import torch_name
+from nodewise.models.weight_map import Shape
+
+_STACKED = "decoder.layers."
+_OPTIMIZER = ("optimizer.", "chained_")
+# Where Megatron-Core 0.21 keeps what earlier releases put in common.pt.
+_COMMON = "common_state/shard_0_1"
+
+
+class _Place(NamedTuple):
+    path: Path
+    start: int
+    length: int
+
+
+def read_distributed(folder: Path, pickles: Pickles) -> Contents:
+    metadata = pickles.plain(folder / ".metadata")
+    size_of = functools.cache(lambda path: path.stat().st_size if path.is_file() else None)
+    tensors: dict[str, list[Tiled]] = collections.defaultdict(list)
+    with reading(folder / ".metadata"):
+        places = {}
+        for index, info in metadata.storage_data.items():
+            if is_weight(index.fqn) and not index.fqn.startswith(_OPTIMIZER):
+                place = _Place(folder / Path(info.relative_path).name, info.offset, info.length)
+                places[index.fqn, tuple(getattr(index, "offset", None) or ())] = place
+
+        def place_of(key: str, corner: Shape) -> _Place:
+            place = places[key, corner]
+            if (size := size_of(place.path)) is None or size < place.start + place.length:
+                state = "missing" if size is None else "cut short"
+                raise UserError(f"{place.path} is {state}. It holds part of {key}.")
+            return place
+
+        for key, entry in metadata.state_dict_metadata.items():
+            if hasattr(entry, "chunks") and is_weight(key) and not key.startswith(_OPTIMIZER):
+                properties = vars(entry.properties)
+                dtype = torch_name(properties.get("dtype") or properties["state"][0])
+                tiles = []
+                for chunk in entry.chunks:
+                    corner, shape = tuple(chunk.offsets), tuple(chunk.sizes)
+                    place = place_of(key, corner)
+                    locate = functools.partial(_locate, pickles, place, shape, dtype)
+                    tiles.append(Tile(corner, shape, locate))
+                for name, tensor in _by_layer(key, Tiled(tuple(entry.size), dtype, tiles)):
+                    tensors[usual_name(name)].append(tensor)
+        common = None
+        if (folder / "common.pt").exists():
+            common = pickles.saved(folder / "common.pt")
+        elif (_COMMON, ()) in places:
+            common = pickles.saved(*place_of(_COMMON, ()))[0]
+    return Contents(_with_gate_and_up_joined(dict(tensors)), saved_arguments(common))
+
+
+def _locate(pickles: Pickles, place: _Place, shape: Shape, dtype: str) -> Stored:
+    found: Any = pickles.saved(*place)
+    is_tensor = isinstance(found, Stored)
+    if not (is_tensor and (found.dtype, math.prod(found.shape)) == (dtype, math.prod(shape))):
+        raise UserError(f"{place.path} does not hold what .metadata says. Copy the folder again.")
+    return found
+
+
+def _by_layer(key: str, tensor: Tiled) -> Iterator[tuple[str, Tiled]]:
+    """Unless its layers differ, Megatron stacks them on axis 0 under a key with no number."""
+    if not key.startswith(_STACKED) or LAYER.fullmatch(key):
+        yield key, tensor
+        return
+    layers: dict[int, list[Tile]] = collections.defaultdict(list)
+    for corner, shape, locate, _ in tensor.tiles:
+        for n in range(shape[0]):
+            layers[corner[0] + n].append(Tile(corner[1:], shape[1:], locate, n * shape[1]))
+    for layer, tiles in layers.items():
+        name = f"{_STACKED}{layer}.{key.removeprefix(_STACKED)}"
+        yield name, Tiled(tensor.shape[1:], tensor.dtype, tiles)
+
+
+def _with_gate_and_up_joined(tensors: dict[str, list[Tiled]]) -> dict[str, list[Tiled]]:
+    """`singleton_local_shards` gives each half a key of its own."""
+    for name in [key[:-2] for key in tensors if key.endswith(f"{GATE_AND_UP}_w")]:
+        halves = [half for end in ("_w", "_v") for half in tensors.get(name + end, ())]
+        if len(halves) == 2 and halves[0][:2] == halves[1][:2]:
+            del tensors[f"{name}_w"], tensors[f"{name}_v"]
+            tensors.setdefault(name, []).append(joined(halves, axis=0))
+    return tensors

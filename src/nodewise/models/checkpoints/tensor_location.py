@@ -1,0 +1,37 @@
+"""Where a tensor's bytes lie. Knowing that takes no torch, so the submitting host can check it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nodewise.errors import UserError
+from nodewise.models.weight_map import Shape
+
+# The dtypes that weights may have, by torch's names.
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class Stored(NamedTuple):
+    path: Path
+    start: int
+    dtype: str
+    shape: Shape
+    stride: Shape
+    # The tensor itself, if a trusted pickle has built it.
+    loaded: Any = None
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the last, with those that a view skips."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+
+
+def check_dtype(dtype: str, name: str, where: object) -> None:
+    if dtype not in ITEM_BYTES:
+        raise UserError(f"{where}: {name} is {dtype}, not {' or '.join(ITEM_BYTES)}.")
+
+
+def damaged(path: Path, kind: str) -> UserError:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return UserError(f"{path} is a Git LFS pointer, not the file. Run git lfs pull.")
+    return UserError(f"{path} is cut short or is not {kind}. Fetch it again.")

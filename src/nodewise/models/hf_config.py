@@ -1,0 +1,76 @@
+"""Reads a model's config.json, with no import of transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from nodewise.core.specs.architecture import Architecture
+from nodewise.errors import UserError
+from nodewise.models.families import FAMILIES
+from nodewise.models.rope import read_rope
+
+# Settings that change the maths, each with the only values that the trainer implements.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_dropout": (0,),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "quantization_config": (),
+    "dual_chunk_attention_config": (),
+}
+
+
+def read_architecture(path: Path) -> Architecture:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(config, dict):
+            raise ValueError("expected a JSON object")
+        return _parse(config)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"{path}: {problem['loc'][-1]}: {problem['msg']}.") from None
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        raise UserError(f"{path}: {error}.") from None
+
+
+def _parse(config: dict[str, Any]) -> Architecture:
+    family = FAMILIES.get(config.get("model_type", ""))
+    if family is None:
+        raise ValueError(
+            f"model_type {config.get('model_type')!r} is not supported."
+            f" The supported families are {', '.join(FAMILIES)}; docs/extending.md says how to add"
+            " one, and another train.engine may know it"
+        )
+    if (config.get("architectures") or [family.architecture]) != [family.architecture]:
+        raise ValueError(f"architectures is {config['architectures']}, not {family.architecture}")
+    given = {key: value for key, value in (family.defaults | config).items() if value is not None}
+    for code in dict(given.get("auto_map", {})).values():
+        # A reference may start with the repository that holds the code.
+        if str(code).rpartition("--")[2] not in family.adopted_code:
+            raise ValueError(f"auto_map names the model's own code, {code}, which is never run")
+    rope = read_rope(given)
+    given["rope_type"] = rope.rope_type
+    for key, allowed in (IMPLEMENTED | {k: (value,) for k, value in family.only.items()}).items():
+        if key in given and given[key] not in allowed:
+            only = f"; only {json.dumps(allowed[0])} is" if allowed else ""
+            raise ValueError(f"{key} = {json.dumps(given[key]):.60} is not implemented{only}")
+    if family.window_switch and not given.get(family.window_switch):
+        given.pop("sliding_window", None)
+    heads = given.get("num_attention_heads", 1)
+    derived = {
+        "num_key_value_heads": heads,
+        "head_dim": given.get("hidden_size", heads) // heads,
+        "dtype": given.get("torch_dtype", "float32"),
+    }
+    fixed = {"rope": rope, "qkv_bias": family.qkv_bias, "qk_norm": family.qk_norm}
+    model = Architecture.model_validate(derived | given | fixed)
+    if model.num_attention_heads % model.num_key_value_heads:
+        raise ValueError("num_key_value_heads does not divide num_attention_heads")
+    return model

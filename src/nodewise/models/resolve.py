@@ -1,0 +1,200 @@
+"""Resolves `model.path`, `model.config` and `model.tokenizer`."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from nodewise.core import hub
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture
+from nodewise.core.specs.data import TokenizerSpec
+from nodewise.core.specs.files import InputFile
+from nodewise.core.specs.model import ModelSpec
+from nodewise.core.storage.cache import file_digest, fingerprint
+from nodewise.core.storage.files import read_json
+from nodewise.errors import UserError
+from nodewise.models.checkpoints import folders
+from nodewise.models.checkpoints.megatron.contents import doubts, read_contents
+from nodewise.models.checkpoints.torch_archive import Pickles
+from nodewise.models.checkpoints.weight_files import (
+    BIN_INDEX,
+    SHARD_INDEX,
+    entry_file,
+    huggingface_tensors,
+    weight_files,
+)
+from nodewise.models.hf_config import read_architecture
+
+_NEVER_READ = (".md", ".png", ".jpg", ".pdf", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack")
+_MEGATRONS = (folders.TRACKER, folders.RANK_FILE, ".metadata")
+_OLDER_WEIGHTS = (".bin", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A local folder or a hub repository."""
+
+    folder: Path
+    cache: Path
+    repository: hub.Repository | None = None
+
+    def names(self) -> list[str]:
+        if self.repository:
+            return self.repository.names
+        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def file(self, name: str) -> InputFile:
+        if self.repository:
+            return self.repository.file(name, self.cache)
+        path = self.folder / name
+        return InputFile(path=path, digest=file_digest(path, self.cache))
+
+    def small_files(self, wanted: tuple[str, ...]) -> list[InputFile]:
+        files = [self.file(name) for name in self.names() if name in wanted]
+        for file in files:
+            hub.fetch(file)
+        return files
+
+
+def _place(key: str, text: str, revision: str | None, cache: Path) -> _Place:
+    path = Path(text).expanduser()
+    if path.is_dir():
+        return _Place(path.resolve(), cache)
+    if path.exists():
+        raise UserError(f"{key}: {text} is a file. Give the folder that holds it.")
+    if not hub.is_hub_id(text):
+        raise UserError(f"{key}: there is no folder {path.absolute()}, and it is not a hub id.")
+    try:
+        repository = hub.pin("model", text, revision, cache)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+    return _Place(repository.folder(cache), cache, repository)
+
+
+def _places(config: Config) -> tuple[_Place, _Place]:
+    """Of the weights, and of config.json."""
+    source = assets = _place("model.path", config.model.path, config.model.revision, config.cache)
+    key, text = "model.path", config.model.path
+    has_no_other = source.repository and not entry_file(source.names())
+    if has_no_other and any(Path(name).name in _MEGATRONS for name in source.names()):
+        raise UserError(f"{key}: {text} is a Megatron checkpoint. Download it, and give that.")
+    if config.model.config:
+        if not folders.is_megatron(source.folder):
+            raise UserError(f"model.config is for a Megatron checkpoint, which {text} is not.")
+        key, text = "model.config", config.model.config
+        assets = _place(key, text, None, config.cache)
+    elif folders.is_megatron(source.folder):
+        assets = _Place(folders.assets_of(source.folder), config.cache)
+    if "config.json" not in assets.names():
+        raise UserError(f"{key}: {text} has no config.json.")
+    return source, assets
+
+
+def fetch_assets(key: str, text: str, cache: Path) -> Path:
+    """The folder with the config and tokenizer of a model, which may be the hub's."""
+    place = _place(key, text, None, cache)
+    place.small_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES))
+    return place.folder
+
+
+def resolve_architecture(config: Config) -> Architecture:
+    """Needs no weights and no tokenizer, and writes nothing for a local model."""
+    assets = _places(config)[1]
+    if assets.repository:
+        assets.small_files(("config.json",))
+    return read_architecture(assets.folder / "config.json")
+
+
+def resolve_model(config: Config) -> ModelSpec:
+    cache, (source, assets) = config.cache, _places(config)
+    is_mcore = folders.is_megatron(source.folder)
+    files = assets.small_files((*folders.CONFIG_FILES, SHARD_INDEX))
+    is_ours, shape = config.train.engine == "mcore", None
+    with contextlib.suppress(*() if is_ours else (UserError,)):
+        shape = read_architecture(assets.folder / "config.json")
+
+    form: Literal["huggingface", "mcore", "random"]
+    origin, seed = source.folder, None
+    if config.model.init == "random":
+        form, seed = "random", config.seed
+    elif not is_ours:
+        form = "huggingface"
+        files += map(source.file, _all_needed(source.names(), {f.path.name for f in files}))
+    elif is_mcore:
+        form, origin = "mcore", folders.weights_of(source.folder)
+        files += (source.file(str(path)) for path in folders.weight_paths(origin))
+    else:
+        form = "huggingface"
+        if entry_file(source.names()) == BIN_INDEX:
+            files += source.small_files((BIN_INDEX,))
+        files += map(source.file, weight_files(source.folder, source.names(), config.model.path))
+    key = fingerprint([form, seed, [file.digest for file in files]])
+    entry, warnings = cache / "models" / key, []
+    # A trusted pickle needs torch and runs code, so it waits for the job that converts it.
+    if shape and is_ours and not (entry.exists() or config.model.trust_pickle):
+        if form == "mcore":
+            contents = read_contents(origin, shape, Pickles())
+            warnings = list(doubts(contents, shape, origin, bool(config.model.config)))
+        elif form == "huggingface" and source.repository is None:
+            huggingface_tensors(origin, shape, Pickles())
+    return ModelSpec(
+        key=key,
+        entry=entry,
+        format=form,
+        source=origin,
+        assets=assets.folder,
+        files=files,
+        seed=seed,
+        commit=source.repository.commit if source.repository else None,
+        shape=shape,
+        weights=shape.weights if shape else _count_weights(assets.folder, files),
+        is_config_named=bool(config.model.config),
+        trust_pickle=config.model.trust_pickle,
+        warnings=warnings,
+    )
+
+
+def _all_needed(names: list[str], known: set[str]) -> list[str]:
+    """Another trainer may read any file, such as a processor's settings or the model's code."""
+    spare = _NEVER_READ + _OLDER_WEIGHTS * any(name.endswith(".safetensors") for name in names)
+    return [n for n in names if not (n in known or n.startswith(".") or n.endswith(spare))]
+
+
+def _count_weights(folder: Path, files: list[InputFile]) -> int:
+    """Roughly, at two bytes each. A single file that is yet to be fetched holds few."""
+    indexed = read_json(folder / SHARD_INDEX, {}).get("metadata", {}).get("total_size", 0)
+    return max(int(indexed), sum(f.path.stat().st_size for f in files if f.path.exists())) // 2
+
+
+def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
+    if config.model.tokenizer:
+        place = _place("model.tokenizer", config.model.tokenizer, None, config.cache)
+    elif config.model.config:
+        place = _place("model.config", config.model.config, None, config.cache)
+    elif model.commit:
+        place = _place("model.path", config.model.path, model.commit, config.cache)
+    else:
+        place = _Place(model.assets, config.cache)
+    if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(place.names()):
+        raise UserError(
+            f"{config.model.tokenizer or config.model.config or config.model.path} has no"
+            " tokenizer files. Set model.tokenizer to a folder or hub id that has them."
+        )
+    template = None
+    if path := config.data.chat_template:
+        try:
+            template = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"data.chat_template: cannot read {path}: {error}") from None
+    # transformers reads config.json too, to choose the tokenizer's class.
+    files = place.small_files((*folders.TOKENIZER_FILES, "config.json"))
+    return TokenizerSpec(folder=place.folder, files=files, chat_template=template)
+
+
+def has_chat_template(tokenizer: TokenizerSpec) -> bool:
+    return tokenizer.chat_template is not None or any(
+        file.path.name.startswith("chat_template")
+        or (file.path.name == "tokenizer_config.json" and b"{%" in file.path.read_bytes())
+        for file in tokenizer.files
+    )

@@ -1,1 +1,0 @@
-"""The logic behind the Snakemake rules. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""What a rank runs. Nothing here imports Snakemake, Optuna or MLflow."""

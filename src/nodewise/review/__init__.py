@@ -1,1 +1,0 @@
-"""Says what is wrong with a config, with the consequence and the fix."""

@@ -1,0 +1,1 @@
+"""What runs in a rank. Nothing here imports Snakemake, Optuna or MLflow."""

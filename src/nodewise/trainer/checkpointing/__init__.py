@@ -1,0 +1,1 @@
+"""Saves and loads the weights and the optimizer's state."""

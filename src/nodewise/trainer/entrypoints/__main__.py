@@ -1,0 +1,52 @@
+"""`python -m nodewise.trainer.entrypoints [TASK]`: one rank runs the task in its mailbox."""
+
+import faulthandler
+import importlib
+import logging
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from nodewise.cluster import failures
+from nodewise.cluster.agent import mailbox
+from nodewise.core import entry_points
+from nodewise.core.specs.tasks import Task, TrainTask
+from nodewise.errors import NodewiseError
+from nodewise.trainer.entrypoints.silence_warnings import quieten
+
+
+def main() -> None:
+    box = mailbox.folder()
+    assert box is not None
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2, (box / f"stack-{os.environ['RANK']}").open("w"))
+    quieten()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("nodewise").setLevel(logging.INFO)
+    status = 0
+    try:
+        tasks: TypeAdapter[Task] = TypeAdapter(Annotated[Task, Field(discriminator="kind")])
+        file = Path(sys.argv[1]) if sys.argv[1:] else box / mailbox.TASK
+        task = tasks.validate_json(file.read_bytes())
+        kind = "engine" if isinstance(task, TrainTask) and task.handover else task.kind
+        importlib.import_module(f"{entry_points.RANK}.{kind}").run(task)
+    except BaseException as error:
+        mailbox.post("failure", failures.from_exception(error).model_dump_json())
+        if isinstance(error, NodewiseError):
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A normal exit would join threads and process groups, which wait for peers that may be gone.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Stands between the node's agent and another framework's trainer, as one rank."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+
+from nodewise.cluster import failures
+from nodewise.cluster.agent import mailbox
+from nodewise.cluster.preflight.engine_env import interpreter
+from nodewise.core import entry_points
+from nodewise.core.specs.tasks import DoctorTask, TrainTask
+from nodewise.core.storage.files import write_json
+from nodewise.engines.runtime import hook
+from nodewise.engines.runtime.process import Process
+from nodewise.engines.runtime.ray import Ray
+from nodewise.engines.runtime.record import Record
+
+_LAST_LINES = 25
+
+
+def run(task: TrainTask) -> None:
+    assert task.handover is not None
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # Megatron-LM's last rank is the one that prints its steps.
+    record = Record(task) if rank == (task.handover.log == "megatron-lm") * (world - 1) else None
+    if not task.remaining:
+        return record.export() if record else None
+    _check_links(task, rank)
+    if task.handover.log != "verl":
+        _train(task, dict(os.environ), record)
+    elif rank == 0:
+        with (ray := Ray(task.run.config)).head():
+            _train(task, ray.variables, record)
+    elif os.environ["LOCAL_RANK"] == "0":
+        Ray(task.run.config).serve()
+    return None
+
+
+def _check_links(task: TrainTask, rank: int) -> None:
+    """In a process of its own, which leaves the device and the port free for the trainer."""
+    box, held = mailbox.folder(), [] if rank else [int(os.environ["NODEWISE_STORE_FD"])]
+    assert box is not None
+    write_json(
+        file := box / f"doctor-{rank}.json", DoctorTask(run=task.run).model_dump(mode="json")
+    )
+    command = [sys.executable, "-P", "-u", "-m", entry_points.RANK, str(file)]
+    checking = subprocess.Popen(command, pass_fds=held)
+    for descriptor in held:
+        os.close(descriptor)
+    if checking.wait():
+        os._exit(1)
+
+
+def _train(task: TrainTask, variables: dict[str, str], record: Record | None) -> None:
+    handover, last = task.handover, deque[str](maxlen=_LAST_LINES)
+    assert handover is not None
+    python = interpreter(task.run.config.engine.python)
+    command = [python, hook.__file__, handover.log, handover.entry]
+    trainer = Process([*command, *handover.arguments], handover.variables | variables)
+    signal.signal(signal.SIGUSR2, lambda number, _: trainer.signal(number))
+    for line in trainer.lines():
+        if line:
+            last.append(line.rstrip())
+        if record:
+            record.read(line) if line else record.in_silence()
+        if line is None and mailbox.is_asked_to_save():
+            # verl cannot be asked, and falls back on its last checkpoint. The hook asks itself.
+            if handover.log == "verl":
+                return
+            if handover.log == "megatron-lm":
+                trainer.signal(signal.SIGTERM)
+    if trainer.status:
+        failure = failures.from_exit(trainer.status, int(os.environ["RANK"]), "\n".join(last))
+        mailbox.post("failure", failure.model_dump_json())
+        os._exit(1)
+    if record:
+        record.close(mailbox.is_asked_to_save())

@@ -1,0 +1,80 @@
+"""Scores one model on lm-evaluation-harness's tasks, as a Hugging Face model."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nodewise.core.specs.tasks import HarnessTask
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.errors import UserError
+from nodewise.models.checkpoints import folders
+from nodewise.trainer.entrypoints.verify_inputs import unchanged
+from nodewise.trainer.evaluation.lm_eval_setup import use_entry
+
+
+def run(task: HarnessTask) -> None:
+    use_entry(task.harness.tasks.entry)
+    from nodewise.trainer.evaluation.lm_eval_run import score
+
+    export = RunFolder(task.run.folder).export
+    # Another trainer may have changed the tokenizer. Ours may have been given one for the base too.
+    tokenizer = export if task.run.is_mcore or task.model == "trained" else task.run.model.source
+    try:
+        with _base(task) if task.model == "base" else contextlib.nullcontext(export) as folder:
+            score(task.harness, _load(folder, task), tokenizer, task.result, task.samples)
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"the tasks ran out of the device's memory. Lower eval.task_batch_size, now"
+            f" {task.harness.batch_size}."
+        ) from None
+
+
+@contextlib.contextmanager
+def _base(task: HarnessTask) -> Iterator[Path]:
+    """The very weights that training began with, whatever form they came in."""
+    run, model = task.run, task.run.model
+    if not run.is_mcore:
+        with unchanged(model.files, run.config.cache):
+            yield model.source
+        return
+    from nodewise.models.checkpoints.convert import MegatronWeights, to_huggingface
+
+    # Beside another tokenizer, the ids in the model's own config files mean nothing.
+    export = RunFolder(run.folder).export
+    assets = export if run.config.model.tokenizer else model.entry / folders.ASSETS
+    shutil.rmtree(folder := task.output / ".base", ignore_errors=True)
+    folder.mkdir()
+    try:
+        weights = MegatronWeights(folders.weights_of(model.entry), model.architecture)
+        to_huggingface(weights, model.architecture, assets, folder)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _load(folder: Path, task: HarnessTask) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    config, place = task.run.config, "cpu"
+    if config.cluster.accelerator != "cpu":
+        # It imports Megatron, which a CPU has no need of here.
+        from nodewise.trainer.distributed import claim_device
+
+        place = str(claim_device(config.cluster.accelerator))
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.bfloat16 if config.train.precision == "bf16" else torch.float32,
+        device_map="auto" if task.harness.devices > 1 else place,
+        trust_remote_code=False,
+        # Or config.json could name a kernel to be fetched from the hub and run.
+        attn_implementation=None,
+        experts_implementation=None,
+        output_loading_info=True,
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"{folder} lacks {missing[0]}, so its scores would be of random weights.")
+    return model

@@ -1,0 +1,87 @@
+"""Evaluates the base model, trains, evaluates and exports: whatever of that is still to do.
+
+It is one launch, so the later stages wait in no queue and can spread the model as training does.
+"""
+
+import gc
+import logging
+
+import torch
+import torch.distributed as dist
+
+from nodewise.cluster.agent import mailbox
+from nodewise.core.specs.tasks import TrainTask
+from nodewise.core.storage.files import staged_folder
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.models.checkpoints import folders
+from nodewise.models.layout import Layout, layout_of
+from nodewise.trainer import distributed, memory
+from nodewise.trainer.entrypoints.collective_check import check_links
+from nodewise.trainer.entrypoints.rank_info import record_ranks
+from nodewise.trainer.evaluation.evaluate import evaluate
+from nodewise.trainer.export.assets import write_assets
+from nodewise.trainer.export.verified_convert import export_model
+from nodewise.trainer.loop import train
+from nodewise.trainer.methods.registry import method_of
+from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.step import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def run(task: TrainTask) -> None:
+    device = distributed.claim_device(task.run.config.cluster.accelerator)
+    distributed.join_from_environment(device, task.run.config.cluster)
+    run_in_group(task, device)
+
+
+def run_in_group(task: TrainTask, device: torch.device) -> None:
+    """Leaves the process group before it returns."""
+    leads, folder = dist.get_rank() == 0, RunFolder(task.run.folder)
+    assets = folder.checkpoints / folders.ASSETS
+    if leads and task.purpose == "run":
+        write_assets(task.run, assets)
+    layout = layout_of(task.run.config, task.run.model.architecture)
+    distributed.arrange(layout)
+    if mailbox.folder():
+        check_links(folder, device)
+    with memory.limit(device, task.run.config.cluster.memory_limit_gb):
+        is_whole = _train_and_evaluate(task, layout, device)
+    # Graphs that hold collectives must go before their process groups.
+    gc.collect()
+    distributed.leave()
+    exports = is_whole and task.purpose == "run" and not task.stop_after
+    if leads and exports and not folder.export.exists():
+        weights = folders.iteration_folder(folder.checkpoints, task.steps)
+        with staged_folder(folder.export) as export:
+            export_model(weights, task.run.model.architecture, assets, export, device)
+        log.info("Exported %s.", folder.export)
+
+
+def _train_and_evaluate(task: TrainTask, layout: Layout, device: torch.device) -> bool:
+    """False if it was asked to stop early."""
+    run, folder = task.run, RunFolder(task.run.folder)
+    dtype = torch.bfloat16 if run.config.train.precision == "bf16" else torch.float32
+    model = Model(run.model.architecture, layout, dtype, device)
+    log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), layout)
+    record_ranks(folder, device)
+
+    if "base" in task.evaluate or not task.done:
+        model.load(folders.weights_of(run.model.entry))
+    if "base" in task.evaluate:
+        evaluate(model, run).write(folder.evaluation("base"))
+    if task.done:
+        log.info("Resuming after step %d.", task.done)
+        model.load(folders.iteration_folder(folder.checkpoints, task.done))
+    if task.done < task.steps and not _train(model, task):
+        return False
+    if "trained" in task.evaluate:
+        gc.collect()
+        evaluate(model, run).write(folder.evaluation("trained"))
+    return True
+
+
+def _train(model: Model, task: TrainTask) -> bool:
+    trainer = Trainer(model, task.run.config, task.steps)
+    with method_of(trainer, task) as method:
+        return train(trainer, method, task)

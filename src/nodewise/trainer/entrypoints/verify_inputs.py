@@ -1,0 +1,31 @@
+"""Makes sure that a cache entry is built from the very content that its name stands for."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from nodewise.core.specs.files import InputFile
+from nodewise.core.storage.cache import file_digest
+from nodewise.errors import UserError
+
+
+@contextlib.contextmanager
+def unchanged(files: Sequence[InputFile], cache: Path) -> Iterator[None]:
+    """The files are as they were at submission, both before the block and after it."""
+    _check(files, cache)
+    yield
+    _check(files, cache)
+
+
+def _check(files: Sequence[InputFile], cache: Path) -> None:
+    for file in files:
+        if not file.path.exists():
+            raise UserError(
+                f"{file.path} is gone, or this node cannot see it. Inputs must lie on a disk that"
+                " all nodes share."
+            )
+        if file.hub is None and file_digest(file.path, cache) != file.digest:
+            raise UserError(
+                f"{file.path} has changed since the job was submitted. Run the same command again"
+                " to use the new content."
+            )

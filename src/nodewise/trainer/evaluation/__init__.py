@@ -1,0 +1,1 @@
+"""Validation loss, the accuracy of generated answers, and lm-eval's tasks."""

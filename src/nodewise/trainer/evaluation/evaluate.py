@@ -1,0 +1,78 @@
+"""Evaluates the model that the ranks hold."""
+
+import logging
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from nodewise.core.specs.run import RewardSpec, RunSpec
+from nodewise.core.storage.files import write_json, write_lines
+from nodewise.data.samples import Question, Samples
+from nodewise.trainer.evaluation.loss import validation_loss
+from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.rollout import statistics
+from nodewise.trainer.rollout.build import collecting, generator_for
+from nodewise.trainer.rollout.collect import Group
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, Any]
+    # Each prompt with its greedy answer.
+    rows: list[dict[str, Any]]
+
+    def write(self, target: Path) -> None:
+        if dist.get_rank() == 0:
+            if self.rows:
+                write_lines(target.with_suffix(".samples.jsonl"), self.rows)
+            log.info("%s: %s", target.stem, self.metrics)
+            write_json(target, self.metrics)
+
+
+def evaluate(model: Model, run: RunSpec) -> Evaluation:
+    samples, limit = Samples(run.valid_data.entry), run.config.eval.max_samples
+    loss = validation_loss(model, samples, limit)
+    metrics = {
+        "loss": loss,
+        "perplexity": None if loss is None else math.exp(min(loss, 700)),
+        "accuracy": None,
+        "samples": min(limit, len(samples)),
+    }
+    if not run.config.eval_tokens or not (questions := samples.questions(limit)):
+        return Evaluation(metrics, [])
+    found = _answer(model, run, questions)
+    return Evaluation(metrics | found.metrics, found.rows)
+
+
+def _answer(model: Model, run: RunSpec, questions: list[Question]) -> Evaluation:
+    config, rewards = run.config, list(run.rewards)
+    has_references = all(isinstance(q.columns.get("ground_truth"), str) for q in questions)
+    if statistics.first_grader(rewards) is None and has_references:
+        rewards.append(RewardSpec(name="match", weight=0))
+    grader, k = statistics.first_grader(rewards), config.eval.pass_k
+    with collecting(model, run, rewards) as collector:
+
+        def ask(each: int, greedy: bool) -> list[Group]:
+            generator = generator_for(model, run, config.eval.batch_size, greedy)
+            seed = f"{config.seed} evaluation"
+            return collector.collect(generator, questions, each, config.eval_tokens, seed).groups
+
+        groups = ask(1, greedy=True)
+        rollouts = [group.rollouts[0] for group in groups]
+        metrics: dict[str, Any] = {
+            "unfinished_share": fmean(rollout.answer.truncated for rollout in rollouts),
+            "error_share": statistics.error_share(rollouts),
+        }
+        if grader is not None:
+            metrics |= statistics.grading(rollouts, grader)
+            metrics["accuracy"] = metrics.pop("lenient_accuracy")
+        if run.rewards:
+            metrics["reward"] = statistics.mean_reward(rollouts)
+        if run.rewards and grader is not None and k:
+            right = [[r.scores[grader].value for r in g.rollouts] for g in ask(k, greedy=False)]
+            metrics |= {"pass@1": fmean(map(fmean, right)), f"pass@{k}": fmean(map(max, right))}
+        return Evaluation(metrics, list(statistics.rows(groups, rewards, collector.decode)))

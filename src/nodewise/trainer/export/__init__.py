@@ -1,0 +1,1 @@
+"""Converts checkpoints and proves the result, and writes the files beside the weights."""

@@ -1,0 +1,1 @@
+"""The trainer half of each training method: its batches, its loss and its metrics."""

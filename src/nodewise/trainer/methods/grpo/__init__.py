@@ -1,0 +1,1 @@
+"""The steps of GRPO: advantages, the clipped loss and the updates."""

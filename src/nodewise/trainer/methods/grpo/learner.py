@@ -1,0 +1,114 @@
+"""Turns one step's scored answers into updates of the weights."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nodewise.models.flops import forward_flops, step_flops
+from nodewise.trainer.methods.grpo.advantages import Experience, experiences
+from nodewise.trainer.methods.grpo.loss import Objective
+from nodewise.trainer.methods.reference import Reference
+from nodewise.trainer.model.head import Head
+from nodewise.trainer.packing import Pack, padded, round_up
+from nodewise.trainer.rollout.collect import Group
+from nodewise.trainer.step import Metrics, Trainer
+
+_FILLER = Experience(padded(None, 1), 0.0, 0.0, np.zeros(0, dtype=np.float32))
+
+
+class Learned(NamedTuple):
+    # Means over the updates. The loss is this rank's share.
+    loss: Tensor
+    norm: Tensor
+    flops: int
+    metrics: Metrics
+
+
+class _Update(NamedTuple):
+    packs: list[Pack]
+    objectives: list[Objective]
+    # Over all ranks.
+    lengths: list[int]
+    targets: int
+
+
+class Learner:
+    def __init__(self, trainer: Trainer, reference: Reference | None) -> None:
+        self._trainer, self._model, self._reference = trainer, trainer.model, reference
+        self._settings = trainer.config.grpo
+
+    def learn(self, groups: Sequence[Group]) -> Learned:
+        trainer, count = self._trainer, self._trainer.config.updates_per_step
+        with trainer.clock.phase("adv"):
+            edges = itertools.pairwise(len(groups) * n // count for n in range(count + 1))
+            updates = [self._prepare(groups[start:stop]) for start, stop in edges]
+        if self._reference or count > 1:
+            with trainer.optimizer.settled():
+                self._look_ahead(updates)
+        with trainer.clock.phase("update_actor"):
+            losses, norms = zip(*map(self._update, updates), strict=True)
+        loss, norm = (torch.stack(each).mean() for each in (losses, norms))
+        return Learned(loss, norm, self._flops(updates), self._metrics(updates))
+
+    def _prepare(self, groups: Sequence[Group]) -> _Update:
+        layout, device = self._model.layout, self._model.device
+        chosen = experiences(groups, self._settings) or [_FILLER]
+        # Every rank runs as many micro-batches, and none may be empty.
+        shares = layout.data * layout.micro_batches_for(len(chosen))
+        chosen += [_FILLER] * (round_up(len(chosen), shares) - len(chosen))
+        batch = self._trainer.batch([experience.sample for experience in chosen])
+        objectives = [
+            Objective([chosen[n] for n in own], self._settings, device) for own in batch.members
+        ]
+        packs = [pack.to(device) for pack in batch.packs]
+        return _Update(packs, objectives, batch.lengths, batch.targets)
+
+    def _look_ahead(self, updates: list[_Update]) -> None:
+        """The log-probabilities that must be taken before the weights change."""
+        if self._reference:
+            with self._trainer.clock.phase("ref"), self._reference.in_place():
+                for update in updates:
+                    for pack, objective in zip(update.packs, update.objectives, strict=True):
+                        objective.reference = self._infer(pack)
+        for update in updates[1:]:
+            with self._trainer.clock.phase("old_log_prob"):
+                for pack, objective in zip(update.packs, update.objectives, strict=True):
+                    objective.old = self._infer(pack)
+
+    def _infer(self, pack: Pack) -> Tensor | None:
+        return self._model.infer(pack, lambda h, x: self._log_probs(pack, h, pack.at_targets(x)))
+
+    def _log_probs(self, pack: Pack, head: Head, hidden: Tensor) -> Tensor:
+        tempered = dataclasses.replace(head, temperature=self._settings.temperature)
+        return tempered.log_probs(hidden, pack.targets)
+
+    def _update(self, update: _Update) -> tuple[Tensor, Tensor]:
+        def loss(number: int, head: Head, hidden: Tensor) -> Tensor:
+            log_probs = self._log_probs(update.packs[number], head, hidden)
+            return update.objectives[number].loss(log_probs)
+
+        return self._trainer.update(update.packs, loss)
+
+    def _flops(self, updates: list[_Update]) -> int:
+        shape, trained = self._model.architecture, self._trainer.config.train.last_layers
+        return sum(
+            step_flops(shape, u.lengths, u.targets, trained)
+            + (bool(self._reference) + (n > 0)) * forward_flops(shape, u.lengths, u.targets)
+            for n, u in enumerate(updates)
+        )
+
+    def _metrics(self, updates: list[_Update]) -> Metrics:
+        sums = torch.stack([o.sums for u in updates for o in u.objectives]).sum(dim=0)
+        sums *= self._model.speaks
+        if self._model.layout.world > 1:
+            dist.all_reduce(sums)
+        tokens, *totals = sums.tolist()
+        gap, kl, clipped = (total / tokens if tokens else None for total in totals)
+        metrics = {"rollout/logprob_gap": gap, "train/clipped_share": clipped}
+        return metrics | ({"train/kl": kl} if self._reference else {})

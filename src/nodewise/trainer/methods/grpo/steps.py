@@ -1,0 +1,83 @@
+"""A GRPO step: generate, score, learn."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch.distributed as dist
+
+from nodewise.core.storage.files import append_line
+from nodewise.data.samples import Question
+from nodewise.models.flops import forward_flops
+from nodewise.trainer.methods.grpo.learner import Learner
+from nodewise.trainer.methods.reference import Reference
+from nodewise.trainer.rollout import statistics
+from nodewise.trainer.rollout.collect import Collected, Collector, Group
+from nodewise.trainer.rollout.interface import Generator
+from nodewise.trainer.step import Metrics, Trainer
+
+
+class Grpo:
+    def __init__(
+        self,
+        trainer: Trainer,
+        generator: Generator,
+        collector: Collector,
+        questions_of: Callable[[int, int], Sequence[Question]],
+        reference: Reference | None = None,
+        completions: Path | None = None,
+    ) -> None:
+        """`questions_of` takes a step and its round. Sample answers go to `completions`."""
+        self._trainer, self._settings = trainer, trainer.config.grpo
+        self._generator, self._collector, self._questions_of = generator, collector, questions_of
+        self._learner, self._completions = Learner(trainer, reference), completions
+
+    def step(self, step: int) -> Metrics:
+        started, rewards = time.perf_counter(), self._collector.scorer.rewards
+        with self._trainer.optimizer.settled():
+            rounds, kept = self._roll_out(step)
+        learned = self._learner.learn(kept)
+        groups = [group for found in rounds for group in found.groups]
+        generating = sum(found.generating for found in rounds)
+        metrics = statistics.step_metrics(groups, rewards) | learned.metrics
+        metrics["rollout/tail_share"] = sum(found.tail for found in rounds) / generating
+        metrics["timing_s/gen"] = generating
+        metrics["timing_s/reward"] = sum(found.scoring for found in rounds)
+        self._log_answers(step, groups)
+
+        sizes = [(len(g.question.prompt), len(r.answer.tokens)) for g in groups for r in g.rollouts]
+        tokens, flops = sum(map(sum, sizes)), learned.flops + self._generation_flops(groups)
+        return self._trainer.measure(started, tokens, flops, learned.loss, learned.norm) | metrics
+
+    def _roll_out(self, step: int) -> tuple[list[Collected], list[Group]]:
+        settings, config = self._settings, self._trainer.config
+        rounds: list[Collected] = []
+        kept: list[Group] = []
+        while len(rounds) <= settings.refill_rounds and len(kept) < config.train.global_batch_size:
+            found = self._collector.collect(
+                self._generator,
+                self._questions_of(step, len(rounds)),
+                each=settings.group_size,
+                tokens=settings.max_new_tokens,
+                seed=f"{config.seed} {step} {len(rounds)}",
+            )
+            rounds.append(found)
+            keeps_all = not settings.drop_uniform_groups
+            kept += [group for group in found.groups if keeps_all or statistics.has_signal(group)]
+        return rounds, kept[: config.train.global_batch_size]
+
+    def _generation_flops(self, groups: list[Group]) -> int:
+        """A group's prompt is run once."""
+        shape, total = self._trainer.model.architecture, 0
+        for question, rollouts in groups:
+            prompt, answers = len(question.prompt), [len(r.answer.tokens) for r in rollouts]
+            total += forward_flops(shape, [prompt + n - 1 for n in answers], sum(answers))
+            total -= forward_flops(shape, [prompt] * (len(answers) - 1), 0)
+        return total
+
+    def _log_answers(self, step: int, groups: list[Group]) -> None:
+        every, collector = self._settings.log_every, self._collector
+        if self._completions and every and (step == 1 or step % every == 0) and not dist.get_rank():
+            shown = max(groups, key=statistics.has_signal)
+            for row in statistics.rows([shown], collector.scorer.rewards, collector.decode):
+                append_line(self._completions, {"step": step, **row})

@@ -1,0 +1,1 @@
+"""The model that a rank trains and generates with."""

@@ -1,0 +1,56 @@
+"""Causal attention within each sequence of a pack, by the fastest kernel that torch has for it."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nodewise.trainer.packing import Pack
+
+_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# cuDNN is the fastest on long sequences, but plans anew, and slowly, for every shape it meets.
+_CUDNN_MULTIPLE = 1024
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
+    """All are [tokens, heads, dim]; keys and values may have fewer heads."""
+    count, even = len(pack.lengths), pack.is_even
+    flash = has_flash(q.device, q.dtype, q.shape[-1])
+    if flash and even and pack.longest % _CUDNN_MULTIPLE == 0:
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_ANY_LENGTH], set_priority=True):
+            return _batched(q, k, v, count)
+    if flash:
+        # The public varlen_attn takes no grouped queries in torch 2.11; the operator below it does.
+        edges, longest = pack.boundaries, pack.longest
+        out: Tensor = torch.ops.aten._flash_attention_forward(
+            q, k, v, edges, edges, longest, longest, 0.0, True, False
+        )[0]
+        return out
+    if q.is_cuda:
+        # The one kernel for fp32 and older GPUs that holds no score matrix takes no groups.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    with sdpa_kernel(_ANY_LENGTH):
+        if even:
+            return _batched(q, k, v, count)
+        parts = (x.split(pack.lengths) for x in (q, k, v))
+        return torch.cat([_batched(qs, ks, vs, 1) for qs, ks, vs in zip(*parts, strict=True)])
+
+
+def _batched(q: Tensor, k: Tensor, v: Tensor, count: int) -> Tensor:
+    q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+@functools.cache
+def has_flash(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
+    return (
+        device.type == "cuda"
+        and dtype == torch.bfloat16
+        and dim % 8 == 0
+        and dim <= 192
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and torch.backends.cuda.is_flash_attention_available()
+    )

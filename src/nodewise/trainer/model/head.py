@@ -1,0 +1,126 @@
+"""The output layer and the loss in one, split by vocabulary over the tensor parallel ranks.
+
+Logits exist only for positions that have a target, and only for a slice of those at a time.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nodewise.trainer.compat import add_weight_gradient, placeholder_gradient
+from nodewise.trainer.kernels.choose import kernels_for
+from nodewise.trainer.packing import round_up
+
+_LOGITS_AT_ONCE, _ON_A_CPU = 5 * 2**27, 2**24
+
+
+@dataclass(frozen=True)
+class Head:
+    # This rank's rows of the padded vocabulary.
+    weight: Any
+    vocabulary: int
+    group: dist.ProcessGroup
+    # Then the embedding hands autograd the weight's gradient, once both have added theirs.
+    is_embedding_too: bool = False
+    # Probabilities are those of the logits divided by this.
+    temperature: float = 1.0
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Over the whole vocabulary and none of its padding. Takes no gradient."""
+        parts = self._from_all_ranks(hidden @ self.weight.t())
+        return (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0])[:, : self.vocabulary]
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each target's log-probability. The backward pass computes the logits again."""
+        return _LogProbs.apply(hidden, self.weight, self, targets)
+
+    def loss(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
+        """`scale` times the summed negative log-likelihood.
+
+        It takes its gradients while the logits are at hand, which saves a matrix product. So it
+        must be the very tensor that `backward` starts from.
+        """
+        return _Loss.apply(hidden, self.weight, self, targets, scale)
+
+    def walk(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probabilities, and with `weights` the gradient of their weighted sum."""
+        kernels, width = kernels_for(hidden.device), len(self.weight)
+        first, scale = self.group.rank() * width, 1 / self.temperature
+        columns = max(0, min(width, self.vocabulary - first))
+        log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden)
+        for rows in _slices(
+            len(hidden), (_ON_A_CPU if hidden.is_cpu else _LOGITS_AT_ONCE) // width
+        ):
+            logits = hidden[rows] @ self.weight.t()
+            local = targets[rows] - first
+            here = (local >= 0) & (local < columns)
+            chosen = logits.gather(1, (local * here)[:, None])[:, 0].float() * here * scale
+            total = None
+            if weights is None or self.group.size() > 1:
+                mine = torch.stack((kernels.log_sum_exp(logits, columns, scale), chosen))
+                ranks = torch.stack(self._from_all_ranks(mine))
+                total, chosen = ranks[:, 0].logsumexp(dim=0), ranks[:, 1].sum(dim=0)
+            if weights is not None:
+                total = kernels.softmax_gradient(
+                    logits, columns, scale, local, weights[rows], total
+                )
+                torch.mm(logits, self.weight, out=d_hidden[rows])
+                if self.weight.requires_grad:
+                    add_weight_gradient(hidden[rows], logits, self.weight.main_grad)
+            log_probs[rows] = chosen - total
+            del logits
+        return log_probs, d_hidden
+
+    def weight_gradient(self) -> Tensor | None:
+        """What to hand autograd for a gradient that is in `main_grad` already."""
+        wanted = self.weight.requires_grad and not self.is_embedding_too
+        return placeholder_gradient(self.weight) if wanted else None
+
+    def _from_all_ranks(self, mine: Tensor) -> list[Tensor]:
+        if self.group.size() == 1:
+            return [mine]
+        parts = [torch.empty_like(mine) for _ in range(self.group.size())]
+        dist.all_gather(parts, mine, group=self.group)
+        return parts
+
+
+def _slices(rows: int, most: int) -> list[slice]:
+    count = max(1, -(-rows // max(1, most)))
+    step = round_up(max(1, -(-rows // count)), 128)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: Head, targets: Tensor) -> Tensor:
+        ctx.head = head
+        ctx.save_for_backward(hidden, targets)
+        return head.walk(hidden, targets, None)[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        d_hidden = ctx.head.walk(*ctx.saved_tensors, gradients[0])[1]
+        return d_hidden, ctx.head.weight_gradient(), None, None
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, head: Head, targets: Tensor, scale: float
+    ) -> Tensor:
+        weights = hidden.new_full((len(hidden),), -scale, dtype=torch.float32)
+        log_probs, d_hidden = head.walk(hidden, targets, weights)
+        ctx.head = head
+        ctx.save_for_backward(d_hidden)
+        return (log_probs * weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        torch._assert_async(gradients[0] == 1, "Head.loss must not be scaled after the fact")
+        return ctx.saved_tensors[0], ctx.head.weight_gradient(), None, None, None

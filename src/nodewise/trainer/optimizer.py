@@ -1,0 +1,180 @@
+"""Megatron's distributed AdamW, with a fused update and clipping that never stalls the host."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor
+
+from nodewise.core.config.schema import Config
+from nodewise.core.config.sections.train import Train
+from nodewise.trainer import compat
+from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.timers import Clock
+
+
+class Owned(NamedTuple):
+    """The stretch of one flattened parameter whose optimizer state this rank holds."""
+
+    parameter: torch.nn.Parameter
+    start: int
+    state: dict[str, Tensor]
+
+
+class Optimizer:
+    """Make it once the model has its weights: the fp32 master copy is taken from them."""
+
+    def __init__(self, model: Model, config: Config, total_steps: int, clock: Clock) -> None:
+        train = config.train
+        self._model, self._clip, self._clock = model, train.clip_grad, clock
+        self._updates_per_step = config.updates_per_step
+        self.overlaps = config.parallel.overlap and model.layout.data > 1
+        self.chunks = self._wrap_for_data_parallel()
+        settings = OptimizerConfig(
+            optimizer="adam",
+            lr=train.lr,
+            min_lr=train.min_lr,
+            weight_decay=train.weight_decay,
+            adam_beta1=train.adam_beta1,
+            adam_beta2=train.adam_beta2,
+            adam_eps=train.adam_eps,
+            bf16=model.dtype == torch.bfloat16,
+            params_dtype=model.dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=self.overlaps,
+            timers=clock,
+        )
+        self._megatron = get_megatron_optimizer(
+            settings, self.chunks, use_gloo_process_groups=False
+        )
+        # A stage whose layers are all frozen has nothing to optimise.
+        self._parts = [o for o in self._megatron.chained_optimizers if not o.is_stub_optimizer]
+        for part in self._parts:
+            part.optimizer = _fused_adamw(part.optimizer.param_groups, train)
+        if model.layout.data == 1:
+            compat.skip_data_parallel_traffic(self.chunks, self._parts)
+        # The scheduler also exempts norms and biases from weight decay.
+        self._schedule = OptimizerParamScheduler(
+            self._megatron,
+            init_lr=0.0,
+            max_lr=train.lr,
+            min_lr=train.min_lr,
+            lr_warmup_steps=train.warmup_steps,
+            lr_decay_steps=max(train.decay_steps or total_steps, train.warmup_steps + 1),
+            lr_decay_style=train.schedule,
+            start_wd=train.weight_decay,
+            end_wd=train.weight_decay,
+            wd_incr_steps=1,
+            wd_incr_style="constant",
+        )
+
+    def _wrap_for_data_parallel(self) -> list[Any]:
+        config = self._model.config
+        settings = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=self.overlaps,
+            overlap_param_gather=self.overlaps,
+        )
+        chunks = [
+            DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
+            for number, chunk in enumerate(self._model.chunks)
+        ]
+        config.finalize_model_grads_func = lambda chunks, _tokens, **options: finalize_model_grads(
+            chunks, None, **options
+        )
+        if self.overlaps:
+            pauses = [chunk.no_sync for chunk in chunks]
+            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+        return chunks
+
+    @property
+    def lr(self) -> float:
+        """The rate of the coming step."""
+        return float(self._schedule.get_lr({}))
+
+    def zero_gradients(self) -> None:
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+
+    def step(self) -> Tensor:
+        """Clip and update. Returns the gradient's norm before clipping."""
+        self._megatron.prepare_grads()
+        squares = torch.zeros((), dtype=torch.float64, device=self._model.device)
+        if gradients := [g for part in self._parts for g in part.get_grads_for_grad_norm()]:
+            # On a CPU, an fp32 norm of a large tensor is off in the fourth digit.
+            exact = torch.float64 if squares.is_cpu else torch.float32
+            squares += torch.stack(torch._foreach_norm(gradients, 2, dtype=exact)).square().sum()
+        if self._model.layout.world > 1:
+            # Later stages finish their passes first, and idle here.
+            with self._clock.phase("optimizer's wait"):
+                dist.all_reduce(squares)
+        norm = squares.sqrt().float()
+        if self._clip:
+            for part in self._parts:
+                # The fused update divides gradients by this as it reads them.
+                part.optimizer.grad_scale = ((norm + 1e-6) / self._clip).clamp(min=1)
+        self._megatron.step_with_ready_grads()
+        return norm
+
+    def advance(self) -> None:
+        """To the next step's rate. All updates within a step share theirs."""
+        self._schedule.step(1)
+
+    @contextlib.contextmanager
+    def settled(self) -> Iterator[None]:
+        """Every rank has the current weights, and running the model gathers none."""
+        self.finish()
+        yield
+        for chunk in self.chunks if self.overlaps else ():
+            chunk.enable_forward_pre_hook()
+
+    def finish(self) -> None:
+        """Gather the last update's weights, and leave the model fit for use without us."""
+        for chunk in self.chunks if self.overlaps else ():
+            chunk.disable_forward_pre_hook()
+
+    def owned(self) -> Iterator[Owned]:
+        for part in self._parts:
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                master = part.optimizer.param_groups[group]["params"][place]
+                moments = part.optimizer.state[master]
+                state = {name: moments[name] for name in ("exp_avg", "exp_avg_sq")}
+                if parameter.dtype != torch.float32:
+                    state["param"] = master.detach()
+                yield Owned(
+                    parameter, part._get_model_param_range_map(parameter)["param"].start, state
+                )
+
+    def resume_after(self, step: int) -> None:
+        self._schedule.step(step - self._schedule.num_steps)
+        for part in self._parts:
+            for state in part.optimizer.state.values():
+                state["step"].fill_(step * self._updates_per_step)
+
+
+def _fused_adamw(groups: list[dict[str, Any]], train: Train) -> torch.optim.AdamW:
+    """The same optimizer whether or not Transformer Engine or apex happens to be installed."""
+    adamw = torch.optim.AdamW(
+        [group | {"fused": True, "foreach": False} for group in groups],
+        betas=(train.adam_beta1, train.adam_beta2),
+        eps=train.adam_eps,
+        fused=True,
+    )
+    # Made now, not in the first step, so that a checkpoint can be loaded into it.
+    for master in (master for group in groups for master in group["params"]):
+        adamw.state[master] = {
+            "step": torch.zeros((), device=master.device),
+            "exp_avg": torch.zeros_like(master),
+            "exp_avg_sq": torch.zeros_like(master),
+        }
+    return adamw

@@ -1,1 +1,0 @@
-"""The trainer, on Megatron-Core."""

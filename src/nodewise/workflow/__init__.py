@@ -1,0 +1,1 @@
+"""What the Snakemake rules run, and the controlling process on the submitting host."""

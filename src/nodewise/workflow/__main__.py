@@ -1,0 +1,111 @@
+"""What each rule's job does: `python -m nodewise.workflow STAGE PLAN`.
+
+This process leads the job. It holds the lock and starts the ranks, which do the heavy work.
+"""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+from nodewise.analysis.report.page import write_report
+from nodewise.cluster.launch import launch, launch_alone
+from nodewise.cluster.launchers.copy_back import gather_leftovers
+from nodewise.core import hub
+from nodewise.core.specs.tasks import ConvertTask, DoctorTask, PreprocessTask
+from nodewise.core.storage.files import write_text
+from nodewise.core.storage.lock import locked
+from nodewise.errors import NodewiseError, exit_on_error
+from nodewise.workflow.jobs.job import CutShort, Job
+from nodewise.workflow.jobs.lm_eval_job import fetch_task_data, tasks
+from nodewise.workflow.jobs.status import Status
+from nodewise.workflow.jobs.train import train
+from nodewise.workflow.plan.checks import check_inputs
+from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.sweeps.scale_study import measure_points
+from nodewise.workflow.sweeps.trial_store import Ledger
+
+
+def fetch(job: Job) -> None:
+    # This runs on a login node, and the hub's client would take every core.
+    os.sched_setaffinity(0, [random.choice(sorted(os.sched_getaffinity(0)))])
+    for file in job.plan.downloads:
+        job.board.post(Status(doing=f"fetching {file.path.name}"))
+        job.tick()
+        hub.fetch(file)
+    if job.plan.task_data:
+        fetch_task_data(job, job.plan.task_data)
+
+
+def preprocess(job: Job) -> None:
+    plan = job.plan
+    job.board.post(Status(doing="tokenising"))
+    task = PreprocessTask(cache=plan.run.config.cache, data=plan.data)
+    launch_alone(task, plan.run.config.cluster, plan.places, job.log("preprocess"), job)
+    for run in plan.sweep.variants.values() if plan.sweep else [plan.run]:
+        check_inputs(run)
+
+
+def convert(job: Job) -> None:
+    plan = job.plan
+    job.board.post(Status(doing="converting the model"))
+    task = ConvertTask(cache=plan.run.config.cache, models=plan.models)
+    launch_alone(task, plan.run.config.cluster, plan.places, job.log("convert"), job)
+
+
+def trials(job: Job) -> None:
+    from nodewise.workflow.sweeps.study import run_trials
+
+    with locked(job.plan.folder.lock(job.name), str(job.plan.folder.sweep.root), wait=False):
+        run_trials(job)
+
+
+def sweep(job: Job) -> None:
+    if not job.plan.trial_jobs:
+        trials(job)
+    Ledger(job.plan, job.name).conclude()
+
+
+def scale(job: Job) -> None:
+    with locked(job.plan.folder.lock("scale"), str(job.plan.folder.scale.root), wait=False):
+        measure_points(job)
+
+
+def doctor(job: Job) -> None:
+    plan = job.plan
+    job.board.post(Status(doing="checking the hosts", notes=gather_leftovers(plan.run)))
+    launch(DoctorTask(run=plan.run), plan.run.config.cluster, plan.places, job.log("doctor"), job)
+
+
+def _work(job: Job) -> None:
+    stages = (fetch, preprocess, convert, train, tasks, trials, sweep, scale, doctor)
+    try:
+        job.tick()
+        {work.__name__: work for work in stages}[job.stage](job)
+    except CutShort as reason:
+        job.requeue(reason)
+        raise
+    if job.stage in ("train", "tasks", "sweep", "scale") and (
+        warning := write_report(job.plan.folder)
+    ):
+        job.note(warning)
+
+
+def main(name: str, plan_file: Path) -> None:
+    plan = Plan.model_validate_json(plan_file.read_text(encoding="utf-8"))
+    with exit_on_error():
+        job = Job(plan, name)
+        try:
+            _work(job)
+        except NodewiseError as error:
+            job.board.fail(error)
+            raise
+        except Exception as error:
+            job.board.fail(NodewiseError(f"{name} failed: {error!r}\nLog: {job.log(name)}.log"))
+            raise
+    write_text(plan.marker(name), "")
+    job.board.finish()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""What the leader of each stage's job does."""

@@ -1,0 +1,91 @@
+"""Evaluation after another framework's trainer, by the code that evaluates our own."""
+
+import shutil
+
+from nodewise.cluster.failures import LaunchFailed
+from nodewise.cluster.launch import launch, launch_alone
+from nodewise.core.config.loader import from_values
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.tasks import ConvertTask, EvaluateTask, PreprocessTask
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.engines.base import given_in
+from nodewise.engines.registry import ENGINES
+from nodewise.errors import UserError
+from nodewise.models.layout import tensor_sizes
+from nodewise.models.resolve import resolve_model
+from nodewise.workflow.jobs.job import Job
+from nodewise.workflow.jobs.status import Status
+from nodewise.workflow.plan.checks import check_inputs
+from nodewise.workflow.plan.inputs import resolve_inputs
+
+# More weights than this are spread over a node's devices.
+_ONE_DEVICE = 8e9
+
+
+def _why_not(run: RunSpec) -> str | None:
+    if run.model.shape is None:
+        return "the model is not of a family that the mcore engine supports"
+    if any(given_in(run.config).get(name) for name in ENGINES[run.config.train.engine].own_rewards):
+        return "its reward is one of the trainer's own"
+    return None if run.config.data.valid else "there is no data.valid"
+
+
+def export_fault(folder: RunFolder) -> str | None:
+    """Why the export is no whole Hugging Face model."""
+    if any(folder.export.glob("adapter_*")):
+        return "the export holds adapters"
+    if not any(folder.export.glob("*.safetensors")):
+        return "the export is the trainer's checkpoint, of which its own tools can make a model"
+    return None
+
+
+def evaluate_export(job: Job) -> str | None:
+    """Returns why it could not. The trained model is whole without it, so that fails no job."""
+    plan, folder = job.plan, job.plan.folder
+    if reason := export_fault(folder) or _why_not(plan.run):
+        return reason
+    job.board.post(Status(doing="evaluating"))
+    job.saves, converted = False, folder.work / "converted"
+    try:
+        run = _for_mcore(plan.run)
+        check_inputs(run)
+        cache, cluster = run.config.cache, run.config.cluster
+        exported = run.config.model.model_copy(update={"path": str(folder.export)})
+        trained = resolve_model(run.config.model_copy(update={"model": exported}))
+        trained = trained.model_copy(update={"entry": converted / trained.key})
+        for task in (
+            PreprocessTask(cache=cache, data=[run.valid_data]),
+            ConvertTask(cache=cache, models=[run.model, trained]),
+        ):
+            launch_alone(task, cluster, plan.places, job.log("evaluate"), job)
+        models = {"base": run.model.entry, "trained": trained.entry}
+        launch(EvaluateTask(run=run, models=models), cluster, plan.places, job.log("evaluate"), job)
+    except (UserError, LaunchFailed) as error:
+        if isinstance(error, LaunchFailed) and error.failure.kind not in ("user", "out_of_memory"):
+            raise
+        return str(error).partition("\nLog: ")[0].rstrip(".")
+    finally:
+        shutil.rmtree(converted, ignore_errors=True)
+    return None
+
+
+def _for_mcore(run: RunSpec) -> RunSpec:
+    """It names only files that are here, as a compute node may have no network."""
+    theirs, model = run.config, run.model.architecture
+    ranks, tensor = theirs.cluster.ranks_per_node, 1
+    if model.weights > _ONE_DEVICE:
+        tensor = max(size for size in tensor_sizes(model) if all(n % size == 0 for n in ranks))
+    files = [str(file.path) for file in run.valid_data.files]
+    kept = {"name", "seed", "results_dir", "cache_dir", "cluster", "eval"}
+    values = theirs.model_dump(mode="json", include=kept) | {
+        "model.path": str(run.model.assets),
+        "data": {"train": files, "valid": files},
+        **{f"data.{key}": getattr(theirs.data, key) for key in ("max_length", "system_prompt")},
+        **{f"train.{key}": getattr(theirs.train, key) for key in ("method", "precision")},
+        "train.global_batch_size": sum(ranks),
+        "parallel.tensor": tensor,
+        "grpo.max_new_tokens": theirs.grpo.max_new_tokens,
+    }
+    found = resolve_inputs(from_values(values), run.valid_data.sources)
+    # The user's own as they were submitted, and ours with them.
+    return found.model_copy(update={"train_data": found.valid_data, "rewards": run.rewards})

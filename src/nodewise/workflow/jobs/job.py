@@ -1,0 +1,120 @@
+"""A job's leader: what it tells the user, and the three things that cut its work short.
+
+Those are `nodewise stop`, a signal, and the nearing of Slurm's time limit.
+"""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from nodewise.cluster.slurm import commands
+from nodewise.cluster.supervise import Attendant
+from nodewise.core.process_signals import NOTICES
+from nodewise.core.storage.files import read_json, write_json
+from nodewise.errors import NodewiseError
+from nodewise.workflow.jobs.status import Status, StatusBoard, stop_request
+from nodewise.workflow.plan.plan import Plan
+
+_LOOK_EVERY_S = 0.5
+# The share of a time limit that is left for the last step and its save, and the most.
+_MARGIN, _MAX_MARGIN_S = 0.2, 600
+# What it takes to end the ranks and ask for a requeue.
+_LAST_S = 4
+_REQUEUE_S = 60
+
+
+class CutShort(NodewiseError):
+    """The work is unfinished, though nothing is wrong with it."""
+
+
+class Job(Attendant):
+    def __init__(self, plan: Plan, name: str) -> None:
+        """`name` is the stage, with a number added if it has several jobs."""
+        self.plan, self.name, self.board = plan, name, StatusBoard(plan.submission, name)
+        self.stage = name.partition("-")[0]
+        self.cause: Literal["request", "signal", "time limit", "lost node"] | None = None
+        # Whether the ranks have anything to save, and whether this job has added to the results.
+        self.saves = self.has_progressed = False
+        self.on_tick: Callable[[], None] = lambda: None
+        self._idle_jobs = plan.submission / f"idle-{name}.json"
+        self._looked, self.started = 0.0, time.time()
+        trains = plan.is_on_nodes(self.stage) and plan.run.config.cluster.launcher == "slurm"
+        self._slurm_id = os.environ.get("SLURM_JOB_ID") if trains else None
+        self.can_requeue = bool(self._slurm_id and plan.on_slurm)
+        self._end: float | None = None
+        self._margin: float | None = None
+        if self._slurm_id:
+            elapsed, left = commands.job_times(self._slurm_id)
+            self.started -= elapsed
+            self._set_end(elapsed, left)
+        for number in NOTICES:
+            signal.signal(number, lambda *_: self.signalled())
+
+    def signalled(self) -> None:
+        self.cause = self.cause or "signal"
+
+    def note(self, text: str) -> None:
+        self.board.note(text)
+
+    def tick(self) -> None:
+        if (now := time.time()) - self._looked < _LOOK_EVERY_S:
+            return
+        self._looked = now
+        self.on_tick()
+        if request := stop_request(self.plan.submission):
+            self.cause = "request"
+        elif not self.cause and self._is_within(self._margin):
+            # An administrator may have extended the limit.
+            with contextlib.suppress(NodewiseError):
+                self._set_end(*commands.job_times(str(self._slurm_id), patient=False))
+            self.cause = "time limit" if self._is_within(self._margin) else None
+        self.wants_save = self.cause is not None
+        if self.cause and (request == "now" or not self.saves or self._is_within(_LAST_S)):
+            raise self.cut_short()
+
+    def cut_short(self, done: str = "") -> CutShort:
+        how = {"request": "as asked", "signal": "by a signal"}.get(
+            str(self.cause), f"by the {self.cause}"
+        )
+        return CutShort(f"stopped {how}{done}. The same command carries on.")
+
+    def requeue(self, reason: CutShort) -> None:
+        """If this works, Slurm ends the job. One that is being cancelled stays cancelled."""
+        if not self.can_requeue or self.cause == "request":
+            return
+        if self.cause == "time limit" and not self.has_progressed:
+            raise NodewiseError(
+                "the job reached its time limit before it had saved anything new, as the next"
+                " would. Raise cluster.time, or cluster.save_margin if a step and a save need more."
+            )
+        idle = 0 if self.has_progressed else read_json(self._idle_jobs, 0) + 1
+        if idle > self.plan.run.config.cluster.max_restarts:
+            raise NodewiseError(
+                f"{idle} job(s) in a row were stopped before they had saved anything new"
+                " (cluster.max_restarts). Raise cluster.time, or let the signal come later."
+            )
+        write_json(self._idle_jobs, idle)
+        if commands.is_running(job := str(self._slurm_id)):
+            note = f"{time.strftime('%T')} Job {job} {str(reason).partition('. ')[0]}; requeued."
+            self.board.post(Status(doing="waiting for Slurm", notes=[note]))
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            commands.requeue(job)
+            time.sleep(_REQUEUE_S)
+        # Slurm itself may be about to requeue it, so there is no error to report.
+        raise SystemExit(1)
+
+    def log(self, name: str) -> Path:
+        return self.plan.folder.logs / name
+
+    def _set_end(self, elapsed: int, left: int | None) -> None:
+        given = self.plan.run.config.cluster.save_margin
+        if left is not None:
+            self._end = time.time() + left
+            self._margin = given or min(_MARGIN * (elapsed + left), _MAX_MARGIN_S)
+
+    def _is_within(self, seconds: float | None) -> bool:
+        return self._end is not None and time.time() > self._end - (seconds or 0)

@@ -1,0 +1,49 @@
+"""What of a run is alive: its controlling process, its jobs' leaders, and its Slurm jobs."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from nodewise.cluster.slurm import commands
+from nodewise.cluster.slurm.commands import QueuedJob
+from nodewise.core.storage.files import read_json, write_json
+from nodewise.core.storage.lock import holder_of
+from nodewise.core.storage.run_folder import RunFolder
+
+
+class Submission(BaseModel):
+    """The last command that started work in a run's folder."""
+
+    format_version: int = 1
+    folder: Path
+    # The markers of what it is to make. The same command has the same.
+    targets: list[str]
+    # Whether its terminal is gone, or was never there.
+    is_detached: bool
+    slurm_name: str | None
+
+    def save(self, run: RunFolder) -> None:
+        write_json(run.submitted, self.model_dump(mode="json"))
+
+
+def last_submission(run: RunFolder) -> Submission | None:
+    stored = read_json(run.submitted)
+    return Submission.model_validate(stored) if stored else None
+
+
+def controller_of(run: RunFolder) -> str | None:
+    return holder_of(run.lock("controller"))
+
+
+def has_leader(run: RunFolder) -> bool:
+    return any(holder_of(run.lock(stage)) for stage in ("train", "sweep", "scale"))
+
+
+def is_alive(run: RunFolder, submission: Submission, jobs: list[QueuedJob]) -> bool:
+    """Under Slurm the queue decides, since a killed leader's lock outlasts it."""
+    return bool(jobs or controller_of(run) or (not submission.slurm_name and has_leader(run)))
+
+
+def slurm_jobs(submission: Submission | None) -> list[QueuedJob]:
+    name = submission and submission.slurm_name
+    return commands.jobs_named(name) if name and commands.available() else []

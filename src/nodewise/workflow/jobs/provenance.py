@@ -1,0 +1,80 @@
+"""`provenance.json`: what went into a run, and each stretch of it that a job ran."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import os
+import platform
+import socket
+from pathlib import Path
+from typing import Any
+
+from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.tasks import TrainTask
+from nodewise.core.storage.files import read_json, write_json
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data.summary import read_summary
+from nodewise.models.layout import layout_of
+from nodewise.workflow.plan.code_snapshot import Code
+
+_PACKAGES = ("snakemake", "snakemake-executor-plugin-slurm", "optuna", "mlflow", "pydantic")
+
+
+def begin_segment(task: TrainTask, code: Code) -> None:
+    """The ranks add their hosts, devices and packages to the segment."""
+    run, path = task.run, RunFolder(task.run.folder).provenance
+    config = run.config
+    segment = {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "after_step": task.done,
+        **(
+            {"engine": task.handover.model_dump(include={"package", "entry", "arguments"})}
+            if task.handover
+            else {"layout": dataclasses.asdict(layout_of(config, run.model.architecture))}
+        ),
+        "recompute": config.parallel.recompute,
+        "ranks_per_node": config.cluster.ranks_per_node,
+        "accelerator": config.cluster.accelerator,
+        "host": socket.gethostname(),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "code": code.model_dump(mode="json"),
+    }
+    provenance = {
+        "format_version": 1,
+        "code": code.model_dump(mode="json"),
+        "packages": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "model": {
+            "path": config.model.path,
+            "revision": run.model.commit,
+            "init": config.model.init,
+            "files": {_name(file.path, run.model.source): file.digest for file in run.model.files},
+            "converted": str(run.model.entry) if run.is_mcore else None,
+        },
+        "data": {"train": _data(run, run.train_data), "valid": _data(run, run.valid_data)},
+        "rewards": [reward.model_dump(mode="json") for reward in run.rewards],
+        "segments": [*read_json(path, {}).get("segments", []), segment],
+    }
+    write_json(path, provenance)
+
+
+def _name(path: Path, folder: Path) -> str:
+    """With its subfolder, since every rank's file of a Megatron checkpoint has the same name."""
+    return str(path.relative_to(folder)) if path.is_relative_to(folder) else path.name
+
+
+def _data(run: RunSpec, data: DataSpec) -> dict[str, Any]:
+    files = {str(file.path): file.digest for file in data.files}
+    if not run.is_mcore:
+        return {"files": {} if data.rows == "held_out" else files}
+    found = dataclasses.asdict(read_summary(data.entry))
+    names = ("rows", "kept", "truncated", "dropped_no_target", "dropped_long", "tokens")
+    counts = {name: found[name] for name in names}
+    return {"files": files, "part": data.rows, "tokenised": str(data.entry), **counts}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,68 @@
+"""How a job and its user, who may be on another host, tell each other things: through files."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from nodewise.core.storage.files import read_json, write_json, write_text
+from nodewise.errors import NodewiseError, UserError
+
+
+class Status(BaseModel):
+    doing: str = ""
+    # While training: the metrics file, the step that the job began after, and the last step.
+    metrics: Path | None = None
+    after: int = 0
+    steps: int = 0
+    # Lines for the user to see once.
+    notes: list[str] = []
+    ended: bool = False
+    error: str | None = None
+    exit_status: int = 0
+
+
+class StatusBoard:
+    def __init__(self, submission: Path, stage: str) -> None:
+        self._path = submission / f"status-{stage}.json"
+        # A requeued job carries on from the notes of the last.
+        self._last = Status.model_validate(read_json(self._path, {}))
+
+    def post(self, status: Status) -> None:
+        notes = list(dict.fromkeys([*self._last.notes, *status.notes]))
+        self._last = status.model_copy(update={"notes": notes})
+        write_text(self._path, self._last.model_dump_json())
+
+    def note(self, text: str) -> None:
+        self.post(self._last.model_copy(update={"notes": [text]}))
+
+    def finish(self) -> None:
+        self.post(Status(ended=True))
+
+    def fail(self, error: NodewiseError) -> None:
+        self.post(Status(ended=True, error=str(error), exit_status=error.exit_status))
+
+
+def read_statuses(submission: Path) -> list[Status]:
+    files = sorted(submission.glob("status-*.json"))
+    return [Status.model_validate_json(file.read_text(encoding="utf-8")) for file in files]
+
+
+def reported_error(submission: Path) -> NodewiseError | None:
+    for status in read_statuses(submission):
+        if status.error:
+            return (UserError if status.exit_status == 2 else NodewiseError)(status.error)
+    return None
+
+
+def has_finished(submission: Path, stage: str) -> bool:
+    status = Status.model_validate(read_json(submission / f"status-{stage}.json", {}))
+    return status.ended and not status.error
+
+
+def request_stop(submission: Path, now: bool) -> None:
+    write_json(submission / "stop.json", "now" if now else "save")
+
+
+def stop_request(submission: Path) -> str | None:
+    """`save`, `now` or nothing. Listing the folder makes an NFS client look again."""
+    return next(map(read_json, submission.glob("stop.*")), None)

@@ -1,0 +1,181 @@
+"""The train stage: launches the ranks, and again after a failure that need not repeat."""
+
+import shutil
+import time
+
+from nodewise.analysis.estimate.run_setup import record_setup
+from nodewise.cluster.failures import LaunchFailed
+from nodewise.cluster.launch import launch
+from nodewise.cluster.launchers.copy_back import gather_leftovers
+from nodewise.cluster.launchers.remote import Unreachable
+from nodewise.core.config.loader import to_yaml
+from nodewise.core.specs.tasks import TrainTask
+from nodewise.core.storage.files import PRIVATE, read_json, shows_up, write_json, write_text
+from nodewise.core.storage.lock import locked
+from nodewise.engines.registry import check_layout, handed_over
+from nodewise.errors import NodewiseError
+from nodewise.models.checkpoints.folders import last_whole_step
+from nodewise.workflow.jobs import provenance
+from nodewise.workflow.jobs.attempts import Attempt, Timesheet, goodput
+from nodewise.workflow.jobs.evaluate_export import evaluate_export
+from nodewise.workflow.jobs.job import CutShort, Job
+from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.jobs.status import Status
+from nodewise.workflow.plan.checks import run_warnings
+from nodewise.workflow.plan.identity import RunState
+
+# Before a host that was lost is tried again.
+_PAUSE_S = 20
+# Longer than an NFS client remembers that a file is absent.
+_VISIBLE_S = 90
+
+
+def train(job: Job) -> None:
+    folder, started, restarts = job.plan.folder, job.started, 0
+    job.saves = True
+    if job.plan.run.config.parallel.auto:
+        shows_up(job.plan.marker("sweep"), _VISIBLE_S)
+        job.plan = job.plan.with_winner()
+        job.note(f"Training at {check_layout(job.plan.run)}.")
+    with locked(folder.lock("train"), str(folder.train), wait=False):
+        while True:
+            _recover(job, is_restart=restarts > 0)
+            task, state = _begin(job)
+            attempt = Attempt(
+                submission=job.plan.submission.name, after_step=task.done, started=started
+            )
+            sheet, outcome = Timesheet(folder, attempt), "failed"
+            job.on_tick = sheet.update
+            try:
+                _refuse_endless_requeues(job, sheet)
+                _run(job, task)
+                outcome = "finished"
+                return
+            except CutShort:
+                outcome = "stopped"
+                raise job.cut_short(_saved(job)) from None
+            except (LaunchFailed, Unreachable) as error:
+                kind = error.failure.kind if isinstance(error, LaunchFailed) else "missing"
+                if job.cause:
+                    outcome = "stopped"
+                    raise job.cut_short(_saved(job)) from None
+                # A node that was never there is a mistake in the config, or for its owner to mend.
+                if kind in ("user", "out_of_memory", "diverged", "error") or (
+                    kind == "missing" and not restarts
+                ):
+                    raise
+                outcome, restarts = kind, restarts + 1
+                moved_on = last_whole_step(folder.checkpoints) > task.done
+                _before_restart(job, error, kind, 0 if moved_on else sheet.failures_here)
+            finally:
+                job.has_progressed |= _has_progressed(job, task)
+                sheet.update(outcome)
+                started, job.on_tick = time.time(), lambda: None
+                _end(job, state, outcome)
+
+
+def _recover(job: Job, is_restart: bool) -> None:
+    """This must precede the claim, which may make the folder another run's."""
+    for left in range(job.plan.run.config.cluster.max_restarts * is_restart, -1, -1):
+        try:
+            for warning in gather_leftovers(job.plan.run):
+                job.note(warning)
+            return
+        except Unreachable:
+            if not left or job.cause:
+                raise
+            _pause(job)
+
+
+def _begin(job: Job) -> tuple[TrainTask, RunState]:
+    plan = job.plan
+    task, state, notes = claim(plan.run)
+    write_text(plan.folder.config, to_yaml(plan.recorded), PRIVATE)
+    notes += [f"Warning: {text}." for text in run_warnings(plan.run)]
+    job.board.post(
+        Status(
+            doing="" if plan.run.is_mcore else plan.run.config.train.engine,
+            metrics=plan.folder.metrics,
+            after=task.done,
+            steps=task.steps,
+            notes=notes,
+        )
+    )
+    return task, state
+
+
+def _refuse_endless_requeues(job: Job, sheet: Timesheet) -> None:
+    """Slurm requeues a job whose node has died, and that job may be what kills its nodes."""
+    if sheet.failures_here > job.plan.run.config.cluster.max_restarts:
+        raise NodewiseError(
+            f"the job was lost {sheet.failures_here} time(s) without getting past its checkpoint"
+            " (cluster.max_restarts). The same command tries again."
+        )
+
+
+def _run(job: Job, task: TrainTask) -> None:
+    plan, folder = job.plan, job.plan.folder
+    if task.remaining or (task.evaluate and plan.run.is_mcore) or not folder.export.exists():
+        task = handed_over(task)
+        provenance.begin_segment(task, plan.code)
+        if task.remaining:
+            record_setup(task.run, task.done)
+        launch(task, plan.run.config.cluster, plan.places, job.log("train"), job)
+    if not shows_up(folder.export, 0 if job.cause else _VISIBLE_S):
+        raise job.cut_short()
+    if task.evaluate and not plan.run.is_mcore and (reason := evaluate_export(job)):
+        write_json(folder.eval_metrics, {"not_evaluated": reason})
+        return
+    files = {model: folder.evaluation(model) for model in ("base", "trained")}
+    if missing := [file for file in files.values() if not shows_up(file, _VISIBLE_S)]:
+        raise NodewiseError(f"the ranks have ended, but {missing[0]} is not to be seen here.")
+    metrics = {model: read_json(file) for model, file in files.items()}
+    write_json(folder.eval_metrics, metrics)
+    shutil.rmtree(folder.gathered, ignore_errors=True)
+
+
+def _before_restart(job: Job, error: Exception, kind: str, earlier: int) -> None:
+    most = job.plan.run.config.cluster.max_restarts
+    if earlier >= most:
+        limit = f"\nIt was restarted {most} time(s) from this checkpoint (cluster.max_restarts)."
+        error.args = (f"{error}{limit if most else ''}",)
+        raise error
+    cause = str(error).partition("\nLog: ")[0]
+    job.note(f"{time.strftime('%T')} Restarting, because {cause}")
+    if kind == "missing" and job.can_requeue:
+        job.cause = "lost node"
+        raise job.cut_short(_saved(job))
+    if kind == "missing":
+        _pause(job)
+
+
+def _pause(job: Job) -> None:
+    for _ in range(_PAUSE_S):
+        time.sleep(1)
+        if job.cause:
+            break
+        job.tick()
+
+
+def _has_progressed(job: Job, task: TrainTask) -> bool:
+    folder = job.plan.folder
+    evaluated = any(folder.evaluation(model).exists() for model in task.evaluate)
+    return evaluated or last_whole_step(folder.checkpoints) > task.done
+
+
+def _saved(job: Job) -> str:
+    step = last_whole_step(job.plan.folder.checkpoints)
+    return f", with step {step} saved" if step else ""
+
+
+def _end(job: Job, state: RunState, outcome: str) -> None:
+    state.status = (
+        "finished" if outcome == "finished" else "stopped" if outcome == "stopped" else "failed"
+    )
+    state.goodput = goodput(job.plan.folder)
+    # On a full disk this must not hide the error that says so.
+    try:
+        state.save(job.plan.folder)
+    except OSError:
+        if outcome == "finished":
+            raise

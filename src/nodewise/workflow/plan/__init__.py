@@ -1,0 +1,1 @@
+"""Decides and checks all that a command will do, and freezes it."""

@@ -1,0 +1,126 @@
+"""All that the submitting host can find wrong with a run's inputs: errors, then warnings."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from nodewise.analysis.estimate.calibration import scenario_of
+from nodewise.analysis.estimate.warnings import layout_warnings
+from nodewise.core.config.plain_template import NO_TEMPLATE
+from nodewise.core.config.schema import changed_results
+from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data.preprocessing.selection import source_rows
+from nodewise.data.rewards.resolve import check_references
+from nodewise.data.rows import Chat, Row, Tokens
+from nodewise.data.summary import read_summary
+from nodewise.engines.registry import ENGINES
+from nodewise.errors import UserError
+from nodewise.models.resolve import has_chat_template
+
+# The rest of a longer file is checked by the preprocessing job, before any device is asked for.
+_ROWS_CHECKED_HERE = 20_000
+# A folder may hold thousands of files. They share this many, and each has its first row read.
+_ROWS_CHECKED_IN_ALL = 200_000
+
+
+def check_inputs(run: RunSpec) -> None:
+    _check_inputs_are_not_outputs(run)
+    if not run.is_mcore:
+        return
+    config, model = run.config, run.model.architecture
+    if unused := changed_results(config, "engine"):
+        raise UserError(f"{next(iter(unused))} is for another trainer. Set train.engine to that.")
+    generated = max(config.eval_tokens, config.grpo.max_new_tokens if run.rewards else 0)
+    if model.sliding_window and config.data.max_length + generated > model.sliding_window:
+        raise UserError(
+            f"the model attends within a sliding_window of {model.sliding_window} tokens, which"
+            " nodewise does not implement. Keep data.max_length + max_new_tokens within it."
+        )
+    if (config.train.last_layers or 0) > model.num_hidden_layers:
+        raise UserError(
+            f"train.last_layers is {config.train.last_layers}, but the model has"
+            f" {model.num_hidden_layers} layers. Leave it out to train them all."
+        )
+    if run.rewards and max(config.grpo.stop_ids, default=0) >= model.vocab_size:
+        raise UserError(f"grpo.stop_ids must be below the model's vocab_size, {model.vocab_size}.")
+    for data in (run.train_data, run.valid_data):
+        for _, rows in _first_rows(data) if run.rewards else ():
+            check_references(run.rewards, rows)
+        if data.entry.exists():
+            if (largest := read_summary(data.entry).largest_id) >= model.vocab_size:
+                raise UserError(
+                    f"the data holds token id {largest}, but the model's vocab_size is"
+                    f" {model.vocab_size}. Set model.tokenizer to the model's own."
+                )
+        elif data.rows != "held_out":
+            _check_first_rows(data, model.vocab_size)
+
+
+def _check_inputs_are_not_outputs(run: RunSpec) -> None:
+    folder, data = RunFolder(run.folder), (run.train_data, run.valid_data)
+    paths = [run.model.source, data[0].tokenizer.folder, *(f.path for d in data for f in d.files)]
+    for path, own in itertools.product(paths, (folder.export, folder.train, folder.eval)):
+        if path.resolve().is_relative_to(own.resolve()):
+            raise UserError(
+                f"{path} is a result of the run `{run.config.name}`, which this config would"
+                " replace. Give the new run another name."
+            )
+
+
+def _first_rows(data: DataSpec) -> Iterator[tuple[Path, Iterator[Row]]]:
+    """Of each file that is here."""
+    most = min(_ROWS_CHECKED_HERE, 1 + _ROWS_CHECKED_IN_ALL // len(data.files))
+    for source in data.sources:
+        for path in filter(Path.exists, source.paths):
+            yield path, itertools.islice(source_rows(data, source, [path]), most)
+
+
+def _check_first_rows(data: DataSpec, vocabulary: int) -> None:
+    has_template = has_chat_template(data.tokenizer)
+    try:
+        for path, rows in _first_rows(data):
+            for row in rows:
+                if isinstance(row, Chat) and not has_template:
+                    raise UserError(f"{path}: {NO_TEMPLATE}")
+                if isinstance(row, Tokens):
+                    row.check_ids(vocabulary, "the model")
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}.") from None
+
+
+def run_warnings(run: RunSpec) -> Iterator[str]:
+    yield from input_warnings(run)
+    if run.is_mcore and not run.config.parallel.auto:
+        yield from layout_warnings(scenario_of(run))
+
+
+def input_warnings(run: RunSpec) -> Iterator[str]:
+    length, model = run.config.data.max_length, run.model.shape
+    if not (run.is_mcore or ENGINES[run.config.train.engine].has_trained):
+        yield f"the {run.config.train.engine} engine is experimental, and has never trained a model"
+    if model and length > (trained := model.max_position_embeddings):
+        yield f"data.max_length is {length}, beyond the {trained} positions the model was made for"
+    if not run.rewards and (ignored := changed_results(run.config, "grpo")):
+        yield f"{next(iter(ignored))} has no effect, as train.method is {run.config.train.method}"
+    yield from run.model.warnings
+    yield from source_warnings(run)
+    for side, data in (("training", run.train_data), ("validation", run.valid_data)):
+        if run.is_mcore and data.entry.exists():
+            yield from (f"{side} data: {text}" for text in read_summary(data.entry).warnings())
+
+
+def source_warnings(run: RunSpec) -> Iterator[str]:
+    valid = run.valid_data.sources if run.config.data.valid else []
+    for source in (*run.train_data.sources, *valid):
+        if count := len(source.skipped):
+            names = ", ".join(source.skipped[:3]) + ", ..." * (count > 3)
+            yield f"{count} file(s) of {source.name} are not read: {names}"
+    held = {path.resolve() for source in valid for path in source.paths}
+    # A file that is named on both sides is meant so, but a folder or a glob may hide one.
+    named = {Path(given.path).resolve() for given in run.config.data.valid or ()}
+    for source, given in zip(run.train_data.sources, run.config.data.train, strict=False):
+        meant = named & {Path(given.path).resolve()}
+        if held and (both := held.intersection(map(Path.resolve, source.paths)) - meant):
+            yield f"{min(both)} is validation data, and is trained on too, as part of {source.name}"

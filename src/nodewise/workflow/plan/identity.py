@@ -1,0 +1,94 @@
+"""What makes two configs the same run, so that one may resume or stand for the other."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from nodewise.core.config.schema import changed_results
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.cache import fingerprint
+from nodewise.core.storage.files import read_json, write_json
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data.summary import read_summary
+from nodewise.engines.registry import steps_of_epochs
+from nodewise.errors import UserError
+
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.decay_steps")
+
+
+class RunState(BaseModel):
+    """`train/run.json`: which run the checkpoints and metrics beside it belong to."""
+
+    format_version: int = 1
+    id: str
+    identity: dict[str, Any]
+    decay_steps: int | None
+    evaluation: str
+    steps: int
+    # The config's own words for the run's length, which `steps` and `decay_steps` follow from.
+    length: list[float | None]
+    status: Literal["running", "finished", "failed", "stopped"]
+    goodput: float | None = None
+
+    def save(self, folder: RunFolder) -> None:
+        write_json(folder.state, self.model_dump())
+
+
+def read_state(folder: RunFolder) -> RunState | None:
+    stored = read_json(folder.state)
+    if stored and stored.get("format_version", 1) > 1:
+        raise UserError(f"{folder.root} was written by a later nodewise. Upgrade, or change name.")
+    return RunState.model_validate(stored) if stored else None
+
+
+def training_identity(run: RunSpec) -> dict[str, Any]:
+    """All that decides the weights, but for how long the run is."""
+    settings = changed_results(run.config, "train") | changed_results(run.config, "engine")
+    if run.rewards:
+        settings |= changed_results(run.config, "grpo") | {"grpo.rewards": run.reward_identity}
+    return {
+        "the model": run.model.key,
+        "the training data": run.train_data.key,
+        "seed": run.config.seed,
+        **{key: value for key, value in settings.items() if key not in _LENGTH_KEYS},
+    }
+
+
+def evaluation_identity(run: RunSpec) -> str:
+    return fingerprint([run.valid_data.key, changed_results(run.config, "eval")])
+
+
+def results_key(run: RunSpec) -> str:
+    """Names a run's results without reading its data, which may not be tokenised yet."""
+    return fingerprint([training_identity(run), length_keys(run), evaluation_identity(run)])
+
+
+def length_keys(run: RunSpec) -> list[float | None]:
+    return [run.config.value(key) for key in _LENGTH_KEYS]
+
+
+def carries_on(state: RunState, run: RunSpec, done: int) -> bool:
+    """Whether `run` is the stored one, finished or with a checkpoint after step `done`."""
+    train = run.config.train
+    if state.identity != training_identity(run):
+        return False
+    if state.length == length_keys(run):
+        return bool(done) or state.status == "finished"
+    keeps_schedule = train.schedule == "constant" or train.decay_steps == state.decay_steps
+    return keeps_schedule and 0 < done <= (train.steps or done)
+
+
+def total_steps(run: RunSpec) -> int:
+    train = run.config.train
+    if train.steps:
+        return train.steps
+    if not run.is_mcore:
+        return steps_of_epochs(run)
+    samples = read_summary(run.train_data.entry).samples
+    return max(1, math.ceil(round((train.epochs or 1) * samples / train.global_batch_size, 9)))
+
+
+def decay_steps(run: RunSpec) -> int | None:
+    train = run.config.train
+    return None if train.schedule == "constant" else train.decay_steps or total_steps(run)

@@ -1,0 +1,108 @@
+"""Resolves a config's model, data and rewards to files and their content."""
+
+from pathlib import Path
+from typing import Any
+
+from nodewise.core.config.loader import with_values
+from nodewise.core.config.plain_template import PLAIN, PLAIN_TEMPLATE
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.data import DataSpec, Rows, SourceSpec, TokenizerSpec
+from nodewise.core.specs.model import ModelSpec
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.cache import fingerprint
+from nodewise.data.readers.records import kind_of
+from nodewise.data.rewards.resolve import resolve_rewards
+from nodewise.data.sampler import whole_weights
+from nodewise.data.sources.resolve import resolve_source
+from nodewise.errors import UserError
+from nodewise.models.resolve import resolve_model, resolve_tokenizer
+
+
+def resolve_inputs(config: Config, valid: list[SourceSpec] | None = None) -> RunSpec:
+    """The config in the result has absolute paths and pinned revisions.
+
+    `valid` stands for `data.valid`, where that was resolved at an earlier time.
+    """
+    try:
+        return _resolve(config, valid)
+    except OSError as error:
+        raise UserError(f"cannot use {error.filename}: {error.strerror}.") from None
+
+
+def _resolve(config: Config, valid: list[SourceSpec] | None) -> RunSpec:
+    model = resolve_model(config)
+    tokenizer = _tokenizer(config, model)
+    pinned: dict[str, Any] = {"model.revision": model.commit}
+    if model.commit is None:
+        pinned["model.path"] = str(Path(config.model.path).expanduser().resolve())
+    if config.model.config and Path(config.model.config).expanduser().is_dir():
+        pinned["model.config"] = str(model.assets)
+    if config.model.tokenizer and tokenizer.files[0].hub is None:
+        pinned["model.tokenizer"] = str(tokenizer.folder)
+    sources: dict[str, list[SourceSpec]] = {}
+    for key in ("data.train", "data.valid"):
+        found = [resolve_source(key, source, config) for source in config.value(key) or ()]
+        sources[key] = [spec for _, spec in found]
+        pinned[key] = [source.model_dump(exclude_none=True) for source, _ in found] or None
+    train, valid = sources["data.train"], valid or sources["data.valid"]
+    rewards = resolve_rewards(config.grpo) if config.train.method == "grpo" else []
+    if rewards:
+        pinned["grpo.rewards"] = [f"{r.file}:{r.name}" if r.file else r.name for r in rewards]
+    return RunSpec(
+        rewards=rewards,
+        config=with_values(config, pinned),
+        folder=config.results_dir / config.name,
+        model=model,
+        train_data=_data_spec(config, train, tokenizer, "all" if valid else "kept"),
+        valid_data=_data_spec(config, valid or train, tokenizer, "own" if valid else "held_out"),
+    )
+
+
+def _tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
+    if config.data.chat_template != Path(PLAIN):
+        return resolve_tokenizer(config, model)
+    own = resolve_tokenizer(with_values(config, {"data.chat_template": None}), model)
+    return own.model_copy(update={"chat_template": PLAIN_TEMPLATE})
+
+
+def _data_spec(
+    config: Config, sources: list[SourceSpec], tokenizer: TokenizerSpec, rows: Rows
+) -> DataSpec:
+    files = [file for source in sources for file in (*source.files, *source.indexes)]
+    counts = [len(source.files) for source in sources]
+    readings: list[list[Any]] = [
+        [source.columns, source.tags, source.samples] for source in sources
+    ]
+    if config.train.engine != "mcore":
+        # LLaMA-Factory reads more of an entry than we do.
+        readings = [[source.entry] for source in sources]
+    is_blend = rows in ("all", "kept") and len(sources) > 1
+    weights = whole_weights([s.weight for s in config.data.train if s.weight and is_blend])
+    max_rows, system = None if rows == "own" else config.data.max_rows, config.data.system_prompt
+    content = fingerprint(
+        {
+            "files": [[kind_of(file.path), file.digest] for file in files],
+            "tokenizer": [file.digest for file in tokenizer.files],
+            "template": tokenizer.chat_template,
+            "method": config.train.method,
+            "max_length": config.data.max_length,
+            "rows": rows if rows in ("all", "own") else [rows, config.data.valid_share],
+            **({"max_rows": [max_rows, counts]} if max_rows else {}),
+            **({"system_prompt": system} if system else {}),
+            **({"readings": [readings, counts]} if any(map(any, readings)) else {}),
+            **({"blend": counts} if weights else {}),
+        }
+    )
+    return DataSpec(
+        key=fingerprint([content, weights]) if weights else content,
+        entry=config.cache / "data" / content,
+        sources=sources,
+        weights=weights,
+        tokenizer=tokenizer,
+        method=config.train.method,
+        max_length=config.data.max_length,
+        rows=rows,
+        valid_share=config.data.valid_share,
+        max_rows=max_rows,
+        system_prompt=system,
+    )

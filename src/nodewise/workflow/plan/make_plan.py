@@ -1,0 +1,149 @@
+"""Decides and checks all that one command will do, before it submits a job."""
+
+import os
+import sys
+import time
+import uuid
+from collections.abc import Collection
+from pathlib import Path
+
+from nodewise.cluster.detect import check_launcher, resolve_cluster
+from nodewise.cluster.slurm import commands, resources
+from nodewise.core.config.loader import with_values
+from nodewise.core.config.schema import Config
+from nodewise.core.config.sections.cluster import Cluster
+from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.model import ModelSpec
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.engines.registry import check_layout
+from nodewise.errors import NodewiseError, UserError
+from nodewise.models.checkpoints.folders import last_whole_step
+from nodewise.workflow.plan import identity, lm_eval_plan
+from nodewise.workflow.plan.checks import check_inputs
+from nodewise.workflow.plan.code_snapshot import describe_code
+from nodewise.workflow.plan.inputs import resolve_inputs
+from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.plan.scaling_points import at_largest, plan_scale
+from nodewise.workflow.plan.sweep_space import check_space_keys, plan_sweep
+
+_DOCTOR_MINUTES = 15
+
+
+def make_plan(
+    config: Config,
+    goals: Collection[str],
+    on_slurm: bool,
+    dry_run: bool = False,
+    with_tasks: bool = True,
+) -> Plan:
+    """`goals` are stages. `on_slurm` says whether Snakemake will submit the jobs."""
+    _check_folders(config)
+    check_space_keys(config)
+    given, config = config, lm_eval_plan.without_tasks(config)
+    if "scale" in goals:
+        if {*goals} != {"scale"}:
+            raise UserError("scale has node counts of its own, so it must be the only target.")
+        config = at_largest(config)
+    known = _partitions(dry_run) if on_slurm else {}
+    partition = resources.find_partition("cluster.partition", config.cluster.partition, known)
+    pinned = resolve_inputs(config)
+    cluster = resolve_cluster(config.cluster, on_slurm, partition, dry_run)
+    recorded = with_values(pinned.config, {"train.precision": _precision(pinned, cluster)})
+    run = pinned.model_copy(update={"config": recorded.model_copy(update={"cluster": cluster})})
+
+    has_tasks = with_tasks and "train" in goals and given.eval.tasks
+    harness = lm_eval_plan.plan_tasks(given, run) if has_tasks else None
+
+    chooses = "train" in goals and config.parallel.auto
+    sweep = plan_sweep(run, resolve_inputs) if "sweep" in goals or chooses else None
+    runs = [*(sweep.variants.values() if sweep else ()), *([run] if {*goals} - {"sweep"} else ())]
+    for each in runs:
+        check_inputs(each)
+    if "doctor" in goals or ("train" in goals and not chooses):
+        check_layout(run)
+
+    # Another framework's trainer reads the files as they come.
+    ours, theirs = [r for r in runs if r.is_mcore], [r for r in runs if not r.is_mcore]
+    data = {d.key: d for r in ours for d in (r.train_data, r.valid_data) if not d.entry.exists()}
+    models = {r.model.key: r.model for r in ours if not r.model.entry.exists()}
+    needed: list[DataSpec | ModelSpec] = [*data.values(), *models.values()]
+    needed += [spec for r in theirs for spec in (r.model, r.train_data, r.valid_data)]
+    files = {file.path: file for spec in needed for file in spec.files if not file.path.exists()}
+    largest = max((r.model for r in runs), key=lambda model: model.weights)
+    cpus = resources.find_partition("cluster.cpu_partition", cluster.cpu_partition, known)
+    training = resources.training_resources(cluster, largest.weights, partition, bool(theirs))
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    plan = Plan(
+        recorded=lm_eval_plan.with_tasks_of(given, recorded),
+        run=run,
+        sweep=sweep,
+        scale=plan_scale(run) if "scale" in goals else None,
+        harness=harness,
+        task_data=harness.tasks if harness and not harness.tasks.entry.exists() else None,
+        downloads=list(files.values()),
+        data=list(data.values()),
+        models=list(models.values()),
+        resources={
+            "preprocess": resources.cpu_resources(cluster, None, cpus),
+            "convert": resources.cpu_resources(cluster, largest.shape, cpus),
+            **dict.fromkeys(("train", "sweep", "trials", "scale"), training),
+            "tasks": resources.training_resources(
+                lm_eval_plan.one_node(cluster, harness.devices if harness else 1),
+                largest.weights,
+                partition,
+                saves=False,
+            ),
+            "doctor": training | {"runtime": min(int(training["runtime"]), _DOCTOR_MINUTES)},
+        },
+        on_slurm=on_slurm,
+        code=describe_code(config.cache),
+        directory=Path.cwd(),
+        submission=RunFolder(run.folder).submissions / name,
+    )
+    will_launch = any(
+        goal in ("train", "sweep", "scale", "doctor") and not plan.is_done(goal) for goal in goals
+    )
+    if harness and not plan.is_done("tasks"):
+        lm_eval_plan.check_installed(cluster)
+    if will_launch and not dry_run:
+        check_launcher(config.cluster, cluster, on_slurm)
+    return plan
+
+
+def _partitions(dry_run: bool) -> dict[str, commands.Partition]:
+    """A dry run may be made far from the cluster."""
+    if dry_run and not commands.available():
+        return {}
+    try:
+        return commands.partitions()
+    except NodewiseError as error:
+        if not dry_run:
+            raise
+        print(f"Warning: no partition's limits are checked, as {error}", file=sys.stderr)
+        return {}
+
+
+def _check_folders(config: Config) -> None:
+    for key, folder in (("results_dir", config.results_dir), ("cache_dir", config.cache)):
+        if {"{", "}"} & set(str(folder)):
+            raise UserError(f"{key}: Snakemake cannot use the braces in {folder}. Choose another.")
+        if "?" in str(folder) and key == "results_dir":
+            raise UserError(f"{key}: MLflow cannot use the ? in {folder}. Choose another.")
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UserError(f"{key}: cannot write to {folder}, as {nearest} is no writable folder.")
+
+
+def _precision(run: RunSpec, cluster: Cluster) -> str:
+    """`auto` must not turn a run's precision, and so restart it, because the cluster changed."""
+    if run.config.train.precision != "auto":
+        return run.config.train.precision
+    folder = RunFolder(run.folder)
+    if state := identity.read_state(folder):
+        begun = str(state.identity["train.precision"])
+        config = with_values(run.config, {"train.precision": begun})
+        done = last_whole_step(folder.checkpoints)
+        if identity.carries_on(state, run.model_copy(update={"config": config}), done):
+            return begun
+    return "fp32" if cluster.accelerator == "cpu" else "bf16"

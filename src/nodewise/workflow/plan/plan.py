@@ -1,0 +1,139 @@
+"""The plan: everything that one invocation will do, decided and checked before it submits a job.
+
+Jobs read a frozen copy of it, and never the user's config files.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from nodewise.analysis import study_records
+from nodewise.analysis.lm_eval_scores import read_scores
+from nodewise.cluster.launch_paths import Places
+from nodewise.cluster.slurm.resources import Resources
+from nodewise.core.config.loader import with_values
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.files import InputFile, Spec
+from nodewise.core.specs.lm_eval_tasks import HarnessSpec, TaskSet
+from nodewise.core.specs.model import ModelSpec
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.cache import fingerprint
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.workflow.plan import identity
+from nodewise.workflow.plan.code_snapshot import Code
+from nodewise.workflow.plan.scaling_points import ScaleSpec
+from nodewise.workflow.plan.sweep_space import SweepSpec
+
+STAGES = ("fetch", "preprocess", "convert", "train", "tasks", "sweep", "scale", "doctor")
+
+
+class Plan(Spec):
+    # As `config.yaml` records it: pinned, but with the cluster's `auto`s left for the next site.
+    recorded: Config
+    run: RunSpec
+    sweep: SweepSpec | None
+    scale: ScaleSpec | None
+    harness: HarnessSpec | None
+    # What the cache lacked when the plan was made.
+    task_data: TaskSet | None
+    downloads: list[InputFile]
+    data: list[DataSpec]
+    models: list[ModelSpec]
+    resources: dict[str, Resources]
+    on_slurm: bool
+    code: Code
+    directory: Path
+    submission: Path
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.run.folder)
+
+    @property
+    def path(self) -> Path:
+        return self.submission / "plan.json"
+
+    @property
+    def places(self) -> Places:
+        return Places(self.code.copy_in, self.run.config.cache, self.submission, self.directory)
+
+    @property
+    def trial_jobs(self) -> int:
+        """How many jobs share a quality sweep's trials. With none, the sweep's own runs them."""
+        settings = self.run.config.sweep
+        count = min(settings.concurrent, settings.trials)
+        if self.sweep and self.sweep.is_finite:
+            count = min(count, self.sweep.size)
+        return (
+            count if self.sweep and self.on_slurm and count > 1 and not settings.only_times else 0
+        )
+
+    def is_on_nodes(self, stage: str) -> bool:
+        """Whether the stage holds devices for long, and so must mind its time limit."""
+        return stage in ("train", "tasks", "trials", "scale") or (
+            stage == "sweep" and not self.trial_jobs
+        )
+
+    def ends_of(self, goals: Collection[str]) -> list[str]:
+        """The stages that must be done. Training's tasks are among them."""
+        return [*goals, *["tasks"] * bool(self.harness and "train" in goals)]
+
+    def targets(self, goals: Collection[str]) -> list[str]:
+        """Their markers. The same command has the same."""
+        return sorted(str(self.marker(stage)) for stage in self.ends_of(goals))
+
+    def marker(self, stage: str) -> Path:
+        """The one output that a rule declares.
+
+        Snakemake deletes outputs before a job and after a failure, so no result can be one.
+        """
+        if stage.startswith("trials-"):
+            return self.submission / stage
+        budget = [self.run.config.sweep.trials, self.run.config.sweep.device_hours]
+        work: dict[str, Any] = {
+            "fetch": [file.digest for file in self.downloads]
+            + ([self.task_data.key] if self.task_data else []),
+            "preprocess": [data.key for data in self.data],
+            "convert": [model.key for model in self.models],
+            "train": identity.results_key(self.run),
+            "tasks": self.harness and self.harness.identity,
+            "sweep": self.sweep and [self.sweep.identity, *budget],
+            "scale": self.scale and [self.scale.identity, self.scale.curves],
+            "doctor": self.submission.name,
+        }
+        return self.folder.markers / f"{stage}-{fingerprint(work[stage])}"
+
+    def with_winner(self) -> "Plan":
+        """Under `parallel: auto`, once the sweep is done."""
+        assert self.sweep is not None
+        study = study_records.read_study(self.folder.sweep)
+        assert study is not None
+        chosen = study.ranking(study_records.read_trials(self.folder.sweep))[0].point | {
+            "parallel.auto": False
+        }
+        run = self.run.model_copy(update={"config": with_values(self.run.config, chosen)})
+        return self.model_copy(update={"run": run, "recorded": with_values(self.recorded, chosen)})
+
+    def is_done(self, stage: str) -> bool:
+        folder = self.folder
+        if stage == "tasks":
+            # Training that is still to do may replace the export.
+            if not (self.harness and self.marker(stage).exists() and self.is_done("train")):
+                return False
+            return (
+                scores := read_scores(folder)
+            ) is not None and scores.identity == self.harness.identity
+        results = {
+            "train": (folder.export, folder.eval_metrics),
+            "sweep": (folder.sweep.best,),
+            "scale": (folder.scale.trials_csv,),
+            "doctor": (),
+        }
+        if stage in results:
+            return all(path.exists() for path in (self.marker(stage), *results[stage]))
+        return not {
+            "fetch": self.downloads or self.task_data,
+            "preprocess": self.data,
+            "convert": self.models,
+        }[stage]

@@ -1,0 +1,229 @@
+"""A sweep's search space, and which of its points can run."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from nodewise.analysis.estimate.layouts import RECOMPUTE
+from nodewise.analysis.study_records import Point
+from nodewise.core.config.loader import check_value, unknown_key, with_values
+from nodewise.core.config.schema import KEYS, Config, effect_of
+from nodewise.core.config.secrets import SECRET_NAME
+from nodewise.core.config.sections.studies import Range
+from nodewise.core.specs.files import Spec
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.cache import fingerprint
+from nodewise.engines.registry import check_layout
+from nodewise.errors import UserError
+from nodewise.models.layout import divisors, tensor_sizes
+
+Space = dict[str, list[Any] | Range]
+
+_MAX_GRID = 20_000
+# Of the cluster's keys, those that a trial can change inside an allocation.
+_TRIAL_CLUSTER_KEYS = ("nodes", "devices_per_node", "env", "memory_limit_gb")
+# Of the others, those that affect what a trial measures.
+_MEASURED_CLUSTER_KEYS = (
+    *_TRIAL_CLUSTER_KEYS,
+    *(
+        "accelerator",
+        "launcher",
+        "hosts",
+        "image",
+        "partition",
+        "gres",
+        "mem",
+        "cpus_per_node",
+        "setup",
+    ),
+)
+# Result keys that leave a step's time as it is.
+_NO_EFFECT_ON_SPEED = (
+    *("train.steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule"),
+    *("train.warmup_steps", "train.decay_steps", "train.weight_decay", "train.adam_", "eval."),
+)
+
+
+class SweepSpec(Spec):
+    space: Space
+    # A study continues only while this stays the same.
+    identity: str
+    # The model and data for each choice of the keys that affect them.
+    variants: dict[str, RunSpec]
+
+    def grid(self) -> Iterator[Point]:
+        """Every point, with each range at its low end."""
+        choices = [[v.low] if isinstance(v, Range) else v for v in self.space.values()]
+        return (dict(zip(self.space, point, strict=True)) for point in itertools.product(*choices))
+
+    @property
+    def size(self) -> int:
+        return math.prod(len(values) for values in self.space.values() if isinstance(values, list))
+
+    @property
+    def is_finite(self) -> bool:
+        return not any(isinstance(values, Range) for values in self.space.values())
+
+    def run_at(self, point: Point) -> RunSpec:
+        """The run that a point stands for. Raises UserError if it cannot run."""
+        variant = self.variants[fingerprint(_input_part(point))]
+        rest = {key: value for key, value in point.items() if not _affects_inputs(key)}
+        config = with_values(variant.config, rest, "sweep.space")
+        held, used = variant.config.cluster.ranks_per_node, config.cluster.ranks_per_node
+        if len(used) > len(held) or max(used) > max(held):
+            raise UserError("a trial cannot use more nodes or devices than the config's cluster.")
+        check_layout(run := variant.model_copy(update={"config": config}))
+        return run
+
+    def why_invalid(self, point: Point) -> str | None:
+        try:
+            self.run_at(point)
+        except UserError as error:
+            return str(error)
+        return None
+
+
+def _affects_inputs(key: str) -> bool:
+    return key.startswith(("model.", "data.")) or key in (
+        "seed",
+        "train.method",
+        "grpo.rewards",
+        "grpo.reward_weights",
+    )
+
+
+def _input_part(point: Mapping[str, Any]) -> Point:
+    return {key: value for key, value in point.items() if _affects_inputs(key)}
+
+
+def is_whole_number(key: str) -> bool:
+    return "float" not in str(KEYS[key].annotation)
+
+
+def check_space_keys(config: Config) -> None:
+    for key, values in config.sweep.space.items():
+        section, _, name = key.partition(".")
+        if key not in KEYS:
+            raise UserError(f"sweep.space: {unknown_key(key)}")
+        is_fixed = section == "cluster" and name not in _TRIAL_CLUSTER_KEYS
+        if (
+            is_fixed
+            or section == "sweep"
+            or key in ("parallel.auto", "train.engine")
+            or effect_of(key) == "bookkeeping"
+        ):
+            raise UserError(f"sweep.space: {key} cannot differ between the trials of a study.")
+        if isinstance(values, Range) and _affects_inputs(key):
+            raise UserError(f"sweep.space: list the values of {key}; each is prepared beforehand.")
+        for value in (values.low, values.high) if isinstance(values, Range) else values:
+            if value == "auto":
+                raise UserError(f"sweep.space: {key} cannot be auto. Name the values to compare.")
+            if key == "cluster.env" and SECRET_NAME.search(str(value)):
+                raise UserError(
+                    "sweep.space: a point is shown in reports and MLflow, so its cluster.env cannot"
+                    " hold a secret. Put that in cluster.env itself, which the point adds to."
+                )
+            check_value(key, value, "sweep.space")
+
+
+def plan_sweep(run: RunSpec, resolve: Callable[[Config], RunSpec]) -> SweepSpec:
+    config = run.config
+    _check_auto(config)
+    space = config.sweep.space or _every_layout(run)
+    lists = {key: values for key, values in space.items() if isinstance(values, list)}
+    if (size := math.prod(map(len, lists.values()))) > _MAX_GRID:
+        raise UserError(f"sweep.space lists {size:,} points, over {_MAX_GRID:,}. Use ranges.")
+    if "eval/accuracy" in config.sweep.objectives and not config.eval_tokens:
+        raise UserError(
+            "sweep.objective eval/accuracy needs chats, and eval.max_new_tokens above 0."
+        )
+    if not run.is_mcore and any(name.startswith("eval/") for name in config.sweep.objectives):
+        raise UserError(
+            f"the trials of the {config.train.engine} engine are not evaluated. Set sweep.objective"
+            " to throughput, train/loss or reward/mean."
+        )
+    if "reward/mean" in config.sweep.objectives and not run.rewards:
+        raise UserError("sweep.objective reward/mean needs train.method: grpo.")
+    inputs, variants = _input_part(lists), {}
+    for values in itertools.product(*inputs.values()):
+        part = dict(zip(inputs, values, strict=True))
+        unpinned = {"model.revision": None} if "model.path" in part else {}
+        variants[fingerprint(part)] = (
+            resolve(with_values(config, unpinned | part, "sweep.space")) if part else run
+        )
+    measured = identity_of(config, space, variants, config.sweep.objectives)
+    identity = fingerprint([measured, repr(space), config.sweep.objectives])
+    sweep = SweepSpec(space=space, identity=identity, variants=variants)
+    if sweep.is_finite and all(sweep.why_invalid(point) for point in sweep.grid()):
+        reason = sweep.why_invalid(next(sweep.grid()))
+        raise UserError(f"no point of sweep.space can run. For the first: {reason}")
+    return sweep
+
+
+def _check_auto(config: Config) -> None:
+    if not config.parallel.auto:
+        return
+    others = [key for key in config.sweep.space if effect_of(key) != "layout"]
+    if others or not config.sweep.only_times:
+        what = f"sweep.space has {others[0]}" if others else "sweep.objective is not throughput"
+        raise UserError(
+            f"parallel: auto chooses a layout by its speed, and must not change what is learned,"
+            f" but {what}. Run that sweep with a fixed layout, such as an earlier best.yaml."
+        )
+
+
+def _every_layout(run: RunSpec) -> Space:
+    config = run.config
+    if not config.sweep.only_times:
+        raise UserError(
+            "the layout does not change what is learned, so a sweep on quality needs a sweep.space,"
+            " such as {train.lr: {low: 1e-6, high: 1e-4, log: true}}."
+        )
+    space: Space = {"train.micro_batch_size": divisors(config.samples_per_update)}
+    if not run.is_mcore:
+        return space
+    model = run.model.architecture
+    world, layers = sum(config.cluster.ranks_per_node), model.num_hidden_layers
+    space |= {
+        "parallel.tensor": [size for size in tensor_sizes(model) if world % size == 0],
+        "parallel.pipeline": (stages := divisors(math.gcd(layers, world))),
+    }
+    if config.cluster.accelerator != "cpu":
+        space["parallel.recompute"] = list(RECOMPUTE)
+        if stages[1:]:
+            space["parallel.interleave"] = divisors(layers // stages[1])
+    # These suit only the layout that they were set for.
+    for key in ("parallel.stage_layers", "parallel.interleave", "parallel.recompute_layers"):
+        if config.value(key) != KEYS[key].default:
+            space.setdefault(key, [KEYS[key].default])
+    return space
+
+
+def identity_of(
+    config: Config, varied: Collection[str], variants: dict[str, RunSpec], objectives: list[str]
+) -> str:
+    only_times = objectives == ["throughput"]
+
+    def matters(key: str) -> bool:
+        section, _, name = key.partition(".")
+        if effect_of(key) == "layout" and "throughput" not in objectives:
+            return False
+        if section == "cluster":
+            return name in _MEASURED_CLUSTER_KEYS
+        if key in ("parallel.auto", "sweep.space", "sweep.objective") or (
+            only_times and key.startswith(_NO_EFFECT_ON_SPEED)
+        ):
+            return False
+        return section != "model" and section != "data" and effect_of(key) != "bookkeeping"
+
+    settings = {
+        key: repr(config.value(key))
+        for key, field in KEYS.items()
+        if key not in varied and matters(key) and config.value(key) != field.default
+    }
+    inputs = {
+        n: [r.model.key, r.train_data.key, r.valid_data.key, *r.reward_identity]
+        for n, r in variants.items()
+    }
+    return fingerprint([settings, inputs])

@@ -1,0 +1,1 @@
+"""The controlling process: it submits jobs, shows progress, attaches and stops."""

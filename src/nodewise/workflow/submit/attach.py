@@ -1,0 +1,62 @@
+"""Follows work that an earlier command started and left, in place of starting it again."""
+
+import contextlib
+import sys
+import time
+
+from nodewise.analysis.tracking.follower import following
+from nodewise.analysis.tracking.sent import Store
+from nodewise.core.storage.lock import LockHeld
+from nodewise.errors import NodewiseError
+from nodewise.workflow.jobs import liveness
+from nodewise.workflow.jobs.status import read_statuses, reported_error, stop_request
+from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.submit.progress import showing_progress
+
+_ASK_SLURM_EVERY_S = 30
+
+
+def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
+    """Returns once nothing of the run is alive, and says whether anything was."""
+    run, earlier = plan.folder, liveness.last_submission(plan.folder)
+    if earlier is None:
+        return False
+    controller, jobs = liveness.controller_of(run), liveness.slurm_jobs(earlier)
+    if not liveness.is_alive(run, earlier, jobs):
+        return False
+    if earlier.targets != targets or (controller and not earlier.is_detached) or not may_wait:
+        who = controller or (f"Slurm job {jobs[0].id}" if jobs else "a job that is still running")
+        other = "" if earlier.targets == targets else ", with other settings"
+        raise LockHeld(
+            f"{run.root} is in use by {who}{other}. Wait for it to end, or stop it with:"
+            f" nodewise stop {run.root}"
+        )
+    print(f"{plan.recorded.name} is under way; following it.", file=sys.stderr)
+    try:
+        with contextlib.ExitStack() as attending:
+            attending.enter_context(showing_progress(earlier.folder, "waiting"))
+            attending.enter_context(following(run, Store.of(plan.recorded, plan.directory)))
+            wait_until_gone(plan, earlier)
+    except KeyboardInterrupt:
+        print(f"\nThe run goes on. To stop it: nodewise stop {run.root}", file=sys.stderr)
+        raise SystemExit(130) from None
+    if error := reported_error(earlier.folder):
+        raise error
+    if stop_request(earlier.folder):
+        raise NodewiseError("stopped as asked. The same command carries on.")
+    return True
+
+
+def wait_until_gone(plan: Plan, earlier: liveness.Submission) -> None:
+    asked, has_jobs = 0.0, True
+    while True:
+        if not liveness.controller_of(plan.folder):
+            is_ending = all(status.ended for status in read_statuses(earlier.folder))
+            if time.monotonic() - asked > (5 if is_ending else _ASK_SLURM_EVERY_S):
+                # The jobs outlive an outage of Slurm's controller, and so should this.
+                with contextlib.suppress(NodewiseError):
+                    has_jobs = bool(liveness.slurm_jobs(earlier))
+                asked = time.monotonic()
+            if not (has_jobs if earlier.slurm_name else liveness.has_leader(plan.folder)):
+                return
+        time.sleep(0.3)

@@ -1,0 +1,59 @@
+"""From a command's config files to the plan of what is left to do."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from nodewise.cluster.launchers.env import seat_of
+from nodewise.core.config import loader
+from nodewise.core.config.schema import Config
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.errors import UserError
+from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
+from nodewise.workflow.plan.make_plan import make_plan
+from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.submit.attach import attach
+from nodewise.workflow.submit.worker_node import serve_first_node
+from nodewise.workflow.sweeps.trial_store import has_points_to_retry
+
+
+def load_config(
+    files: Sequence[Path], overrides: Sequence[str], goals: Collection[str] = ()
+) -> Config:
+    """The demo stands in only where there is no file at all."""
+    config = loader.load(files or [DEMO_CONFIG], overrides)
+    best = RunFolder(config.results_dir / config.name).sweep.best
+    sweeps = "sweep" in goals or ("train" in goals and config.parallel.auto)
+    if sweeps and best.resolve() in [file.resolve() for file in files]:
+        raise UserError(
+            f"{best} is among the configs, but this command's sweep would replace it, and the same"
+            " command would then mean another run. Use a copy of it, or another name."
+        )
+    return config
+
+
+def take_up(
+    config: Config,
+    goals: Collection[str],
+    on_slurm: bool,
+    dry_run: bool,
+    may_wait: bool = True,
+    with_tasks: bool = True,
+) -> Plan:
+    """The plan for what is left, once any work that an earlier command left running has ended."""
+    plan = make_plan(config, goals, on_slurm, dry_run, with_tasks)
+    if dry_run:
+        return plan
+    cluster = plan.run.config.cluster
+    if cluster.launcher == "env" and (seat := seat_of(cluster)) and seat.rank:
+        for goal in goals:
+            serve_first_node(plan, goal, seat)
+        raise SystemExit(0)
+    # On a platform the nodes start together, so nothing earlier can be alive.
+    if cluster.launcher == "env":
+        return plan
+    if attach(plan, plan.targets(goals), may_wait):
+        return make_plan(config, goals, on_slurm, with_tasks=with_tasks)
+    for stage in {"sweep", "scale"} & {*goals}:
+        if plan.is_done(stage) and has_points_to_retry(plan.folder.study_of(stage)):
+            plan.marker(stage).unlink()
+    return plan

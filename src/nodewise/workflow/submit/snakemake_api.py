@@ -1,0 +1,148 @@
+"""All that reaches into Snakemake: what it was asked to do, and what its jobs are given."""
+
+import asyncio
+import contextlib
+import io
+import json
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nodewise.cluster.slurm import commands
+from nodewise.core.storage.files import shows_up, write_json
+from nodewise.errors import NodewiseError
+from nodewise.workflow.plan.plan import STAGES
+
+# A Snakemake config with this key names a finished plan, and nothing else is read.
+PLAN_KEY = "nodewise_plan"
+_EAGER_POLLS = 5
+
+
+@dataclass(frozen=True)
+class Invocation:
+    config_files: list[Path]
+    overrides: list[str]
+    goals: set[str]
+    targets: set[str]
+    on_slurm: bool
+    executes: bool
+
+    @property
+    def with_tasks(self) -> bool:
+        """The target `train` stops before them."""
+        return bool(self.targets & {"all", "tasks"})
+
+
+def snakemake_arguments(command_line: list[str]) -> Any:
+    """With the profiles applied."""
+    return _parse(command_line)[1]
+
+
+def execute(command_line: list[str]) -> bool:
+    from snakemake.cli import args_to_api
+
+    parser, arguments = _parse(command_line)
+    return bool(args_to_api(arguments, parser))
+
+
+def _parse(command_line: list[str]) -> Any:
+    """Without the line about profiles that Snakemake prints each time."""
+    from snakemake.cli import parse_args
+
+    with contextlib.redirect_stderr(io.StringIO()):
+        return parse_args(command_line)
+
+
+def read_invocation(workflow: Any) -> Invocation:
+    """Snakemake reads the Snakefile before it takes note of its executor and its targets."""
+    arguments = snakemake_arguments(sys.argv[1:])
+    targets = set(map(str, arguments.targets)) or {"all"}
+    named = {"train" if target in ("all", "tasks") else target for target in targets}
+    looks_only = (
+        "dryrun",
+        "lint",
+        "dag",
+        "rulegraph",
+        "list_rules",
+        "list_target_rules",
+        "summary",
+    )
+    return Invocation(
+        config_files=[Path(file) for file in workflow.config_settings.configfiles],
+        overrides=[f"{k}={json.dumps(v)}" for k, v in workflow.config_settings.config.items()],
+        goals=(named & set(STAGES)) or {"train"},
+        targets=targets,
+        on_slurm=arguments.executor == "slurm",
+        executes=not any(getattr(arguments, option) for option in looks_only),
+    )
+
+
+def pointer_to(plan_file: Path, folder: Path) -> Path:
+    write_json(pointer := folder / "snakemake.json", {PLAN_KEY: str(plan_file)})
+    return pointer
+
+
+def give_jobs_only(plan_file: Path, workflow: Any) -> None:
+    """A job's Snakemake would parse the user's files again, as they are when the job starts."""
+    workflow.config_settings.configfiles = [pointer_to(plan_file, plan_file.parent)]
+
+
+def slurm_job_name(workflow: Any) -> str | None:
+    """The name that all of this invocation's Slurm jobs get."""
+    return getattr(workflow.scheduler._executor, "run_uuid", None)
+
+
+def notice_vanished_jobs(workflow: Any) -> None:
+    """The Slurm plugin waits for ever for a job that was pre-empted or lost its node without being
+    requeued, and for one that Slurm has forgotten."""
+    executor, name, suspects = workflow.scheduler._executor, slurm_job_name(workflow), set[str]()
+    if name is None:
+        return
+    check = executor.check_active_jobs
+
+    async def check_active_jobs(jobs: list[Any]) -> AsyncIterator[Any]:
+        active = [job async for job in check(jobs)]
+        absent = set[str]()
+        with contextlib.suppress(NodewiseError):
+            queued = {job.id for job in commands.jobs_named(name)} if active else set()
+            absent = {str(job.external_jobid) for job in active} - queued
+        # One that has only just ended is the plugin's to report, at its next poll.
+        gone = absent & suspects
+        suspects.clear()
+        suspects.update(absent)
+        if absent:
+            executor.next_seconds_between_status_checks = 2
+        for job in active:
+            if str(job.external_jobid) not in gone:
+                yield job
+            elif all(shows_up(Path(marker), 0) for marker in job.job.output):
+                executor.report_job_success(job)
+            else:
+                executor.report_job_error(job, msg="The job has left Slurm's queue. ")
+
+    executor.check_active_jobs = check_active_jobs
+
+
+def poll_on_news(workflow: Any, news: Callable[[], object]) -> None:
+    """The Slurm plugin asks ever more rarely, down to every three minutes, which is kind to the
+    scheduler. This lets it ask a few times more when `news` changes, so nobody waits that long."""
+    executor, known, eager = workflow.scheduler._executor, news(), 0
+
+    async def sleep() -> None:
+        nonlocal known, eager
+        seconds, eager = (
+            2 if eager else executor.next_seconds_between_status_checks,
+            max(0, eager - 1),
+        )
+        deadline = time.monotonic() + seconds
+        while executor.wait and time.monotonic() < deadline:
+            await asyncio.sleep(0.3)
+            with contextlib.suppress(OSError, ValueError):
+                if (now := news()) != known:
+                    known, eager, deadline = now, _EAGER_POLLS, min(deadline, time.monotonic() + 1)
+
+    if slurm_job_name(workflow):
+        executor.sleep = sleep

@@ -1,0 +1,109 @@
+"""What the user reads at the end."""
+
+import csv
+from pathlib import Path
+
+from nodewise.analysis.lm_eval_scores import read_scores
+from nodewise.analysis.report.run import evaluation_rows
+from nodewise.analysis.report.scaling import scaling_of
+from nodewise.analysis.report.sweep import sweep_verdict
+from nodewise.analysis.report.tasks import conditions, headlines, score_rows
+from nodewise.analysis.report.text import table
+from nodewise.core.config import loader
+from nodewise.core.config.schema import KEYS, effect_of
+from nodewise.core.config.secrets import Secrets
+from nodewise.core.storage.files import read_json
+from nodewise.engines.registry import check_layout, command_of
+from nodewise.workflow.plan.checks import input_warnings, run_warnings
+from nodewise.workflow.plan.identity import read_state
+from nodewise.workflow.plan.lm_eval_plan import with_tasks_of
+from nodewise.workflow.plan.plan import Plan
+
+
+def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
+    """For a dry run: the resolved config, the layout, and what each job would ask of Slurm."""
+    config = with_tasks_of(plan.recorded, plan.run.config)
+    lines = [Secrets(config.cluster.env, config.cluster.setup).hide(loader.to_yaml(config))]
+    chooses = goal == "train" and config.parallel.auto
+    if goal == "train":
+        layout = "a sweep's winner" if chooses else check_layout(plan.run)
+        lines.append(f"Layout: {layout}")
+        if not (plan.run.is_mcore or chooses):
+            lines.append(f"Command: {command_of(plan.run)}")
+    stages = ["preprocess", "convert", *["sweep"] * chooses, goal] * (not plan.is_done(goal))
+    if plan.harness and not plan.is_done("tasks"):
+        stages = [*(stages or ["convert"]), "tasks"]
+    for stage in stages if on_slurm else ():
+        if not plan.is_done(stage):
+            asked = (f"{name}={value}" for name, value in plan.resources[stage].items() if value)
+            jobs = f"{plan.trial_jobs} x " if stage == "sweep" and plan.trial_jobs else ""
+            lines.append(f"{jobs}Slurm job {stage}: {' '.join(asked)}")
+    cluster = config.cluster
+    if cluster.launcher in ("ssh", "env"):
+        platform = f"{cluster.nodes} node(s) of a platform"
+        where = f"{', '.join(cluster.hosts)}, by SSH" if cluster.launcher == "ssh" else platform
+        lines.append(f"On {where}: {' + '.join(map(str, cluster.ranks_per_node))} ranks")
+    warnings = (run_warnings if goal == "train" else input_warnings)(plan.run)
+    return "\n".join([*lines, *(f"Warning: {text}." for text in warnings)])
+
+
+def run_summary(plan: Plan) -> str:
+    metrics, state = read_json(plan.folder.eval_metrics), read_state(plan.folder)
+    if reason := metrics.get("not_evaluated"):
+        evaluated = [f"\nThe model was not evaluated: {reason}."]
+    else:
+        heading = f"\nOn {metrics['trained']['samples']} validation samples:"
+        evaluated = [heading, *table(evaluation_rows(metrics))]
+    if plan.harness and (scores := read_scores(plan.folder)):
+        main = headlines(scores)
+        evaluated += ["", *conditions(scores), *(table(score_rows(main)) if main else ())]
+    return "\n".join(
+        [
+            *evaluated,
+            *(
+                [f"\nGoodput: {state.goodput:.0%} of the time went into steps that were kept"]
+                if state and state.goodput
+                else []
+            ),
+            f"\nResults: {_short(plan.folder.root, plan)}",
+            f"Model:   {_short(plan.folder.export, plan)}",
+            _report(plan),
+        ]
+    )
+
+
+def sweep_summary(plan: Plan) -> str:
+    with plan.folder.sweep.trials_csv.open(newline="", encoding="utf-8") as file:
+        rows = list(csv.reader(file))
+    for row in rows[1:]:
+        row[2] = row[2] and f"{float(row[2]):,.4f}".rstrip("0").rstrip(".")
+    shown = [[cell.partition("\n")[0][:40] for cell in row] for row in rows]
+    best = _short(plan.folder.sweep.best, plan)
+    ending = [f"To train with the best, add {best} to your configs.", _report(plan)]
+    return "\n".join(["", *table(shown), "", *sweep_verdict(plan.folder.sweep), *ending])
+
+
+def scale_summary(plan: Plan) -> str:
+    scaling = scaling_of(plan.folder.scale)
+    return "\n".join(["", *table(scaling.rows()), "", *scaling.verdict(), _report(plan)])
+
+
+def nothing_to_rerun(plan: Plan) -> str:
+    ran = loader.load([plan.folder.config]) if plan.folder.config.exists() else plan.recorded
+    changed = [
+        key
+        for key in KEYS
+        if effect_of(key) == "layout" and ran.value(key) != plan.recorded.value(key)
+    ]
+    text = f"{plan.recorded.name} is finished; nothing to rerun."
+    if changed and not plan.recorded.parallel.auto:
+        text += f" {', '.join(changed)} changed, but the layout affects speed and not the result."
+    return text
+
+
+def _report(plan: Plan) -> str:
+    return f"Report:  {_short(plan.folder.report, plan)}"
+
+
+def _short(path: Path, plan: Plan) -> Path:
+    return path.relative_to(plan.directory) if path.is_relative_to(plan.directory) else path

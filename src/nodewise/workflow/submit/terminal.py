@@ -1,0 +1,54 @@
+"""What the controlling process does about its terminal: Ctrl-C, a hang-up, and leaving it."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.workflow.jobs import liveness
+from nodewise.workflow.jobs.liveness import Submission
+from nodewise.workflow.jobs.status import request_stop, stop_request
+from nodewise.workflow.submit.stopping import cancel_waiting_jobs
+
+_LOOK_EVERY_S, _ASK_SLURM_EVERY_S = 0.3, 3
+
+
+def write_to_log(run: RunFolder) -> None:
+    run.logs.mkdir(parents=True, exist_ok=True)
+    with open(os.devnull) as nothing, run.controller_log.open("a") as log:
+        for file, number in ((nothing, 0), (log, 1), (log, 2)):
+            os.dup2(file.fileno(), number)
+
+
+@contextlib.contextmanager
+def minding_the_terminal(run: RunFolder, submission: Submission) -> Iterator[None]:
+    def hang_up(*_: object) -> None:
+        write_to_log(run)
+        submission.is_detached = True
+        submission.save(run)
+
+    def interrupt(*_: object) -> None:
+        again = stop_request(submission.folder) is not None
+        request_stop(submission.folder, now=again)
+        text = "Stopping at once." if again else "Saving and stopping. Ctrl-C again stops at once."
+        os.write(sys.stderr.fileno(), f"\n{text}\n".encode())
+
+    def cancel_on_request() -> None:
+        """A job that runs sees the request itself. One that waits might wait for days."""
+        while not done.wait(_LOOK_EVERY_S):
+            if stop_request(submission.folder):
+                with contextlib.suppress(Exception):
+                    cancel_waiting_jobs(liveness.slurm_jobs(submission))
+                done.wait(_ASK_SLURM_EVERY_S)
+
+    done = threading.Event()
+    threading.Thread(target=cancel_on_request, daemon=True).start()
+    signal.signal(signal.SIGHUP, hang_up)
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        done.set()

@@ -1,0 +1,1 @@
+"""Runs Optuna sweeps and scaling studies."""

@@ -1,0 +1,110 @@
+"""Chooses points with Optuna. The study lives in a journal file, which is safe on shared disks."""
+
+import json
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.exceptions import ExperimentalWarning
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.trial import TrialState
+
+from nodewise.analysis.study_records import INTERRUPTED, Point, Study, Trial, maximises
+from nodewise.core.config.sections.studies import Range
+from nodewise.workflow.plan.sweep_space import SweepSpec, is_whole_number
+
+_RANDOM_TRIALS = 5
+# How often to ask the sampler before taking a valid point ourselves, or giving up on a range.
+_ASKS = {True: 10, False: 200}
+
+
+class Search:
+    """For one turn at the study. Our records are the truth, and Optuna is told what it missed."""
+
+    def __init__(
+        self, sweep: SweepSpec, journal: Path, study: Study, trials: list[Trial], seed: int
+    ) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._sweep = sweep
+        self._distributions = {key: _distribution(key, v) for key, v in sweep.space.items()}
+        # Optuna's own lock outlives a kill, and the caller holds ours.
+        Path(f"{journal}.lock").unlink(missing_ok=True)
+        backend = JournalFileBackend(str(journal), JournalFileOpenLock(str(journal)))
+        self._study = optuna.create_study(
+            storage=JournalStorage(backend),
+            study_name="nodewise",
+            directions=["maximize" if maximises(name) else "minimize" for name in study.objectives],
+            load_if_exists=True,
+        )
+        self._catch_up(study, {trial.asked: trial for trial in trials})
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+            self._study.sampler = optuna.samplers.TPESampler(
+                # With the same seed again, each turn would propose the first points again.
+                seed=(seed + len(self._study.trials)) % 2**32,
+                n_startup_trials=_RANDOM_TRIALS,
+                # Keeps concurrent trials apart.
+                constant_liar=True,
+            )
+        self._shuffled = list(sweep.grid()) if sweep.is_finite else []
+        random.Random(seed).shuffle(self._shuffled)
+
+    def propose(
+        self, tried: list[Point], allows: Callable[[Point], bool], first: Sequence[Point] = ()
+    ) -> tuple[int, Point] | None:
+        """Optuna's number for a point that is allowed and new, or None if there is none left."""
+
+        def is_fresh(point: Point) -> bool:
+            return point not in tried and allows(point)
+
+        finite, spare = (
+            self._sweep.is_finite,
+            next(filter(is_fresh, [*first, *self._shuffled]), None),
+        )
+        if finite and spare is None:
+            return None
+        is_given = finite and (bool(first) or len(tried) < _RANDOM_TRIALS)
+        for trial in self._asked(0 if is_given else _ASKS[finite], spare):
+            point = {key: _decode(trial.params[key]) for key in self._distributions}
+            if is_fresh(point):
+                return trial.number, point
+            # The sampler learns to avoid pruned points, but takes no note of failed ones.
+            self._study.tell(trial, state=TrialState.FAIL if point in tried else TrialState.PRUNED)
+        return None
+
+    def _asked(self, times: int, spare: Point | None) -> Iterator[optuna.Trial]:
+        for _ in range(times):
+            yield self._study.ask(self._distributions)
+        if spare is not None:
+            self._study.enqueue_trial({key: json.dumps(value) for key, value in spare.items()})
+            yield self._study.ask(self._distributions)
+
+    def _catch_up(self, study: Study, trials: Mapping[int | None, Trial]) -> None:
+        for asked in self._study.get_trials(states=[TrialState.RUNNING]):
+            trial = trials.get(asked.number)
+            if trial is None or (trial.state, trial.reason) == ("FAIL", INTERRUPTED):
+                self._study.tell(asked.number, state=TrialState.FAIL)
+            elif trial.state == "COMPLETE":
+                self._study.tell(asked.number, [trial.values[name] for name in study.objectives])
+            elif not trial.is_open:
+                self._study.tell(asked.number, state=TrialState.PRUNED)
+
+
+def _distribution(key: str, values: list[object] | Range) -> BaseDistribution:
+    """Listed values travel as JSON, since Optuna stores only plain ones and these may be lists."""
+    if isinstance(values, list):
+        return CategoricalDistribution(list(dict.fromkeys(map(json.dumps, values))))
+    if is_whole_number(key):
+        return IntDistribution(int(values.low), int(values.high), log=values.log)
+    return FloatDistribution(values.low, values.high, log=values.log)
+
+
+def _decode(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value

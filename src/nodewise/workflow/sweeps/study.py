@@ -1,0 +1,99 @@
+"""One job's part in a sweep: it takes trials one after another, in the allocation that it holds."""
+
+import statistics
+
+from nodewise.analysis.study_records import Study, Trial
+from nodewise.workflow.jobs.job import Job
+from nodewise.workflow.sweeps.search import Search
+from nodewise.workflow.sweeps.shortlist import Shortlist
+from nodewise.workflow.sweeps.trial import TrialRun
+from nodewise.workflow.sweeps.trial_store import Ledger
+
+# Shares of the best throughput: below the one a trial is pruned, and above the other it may lead.
+_PRUNED_BELOW, _LEADS_ABOVE = 0.7, 0.9
+_LEADERS, _MOST_REPEATS = 2, 4
+# The planner chooses half of a throughput sweep's trials, and at least so many.
+_PLANNED = 4
+
+
+def run_trials(job: Job) -> None:
+    ledger = Ledger(job.plan, job.name)
+    with ledger.at_work(job.note):
+        sweep = _Sweep(job, ledger)
+        sweep.search()
+        if job.plan.run.config.sweep.only_times:
+            sweep.confirm_leaders()
+
+
+class _Sweep:
+    def __init__(self, job: Job, ledger: Ledger) -> None:
+        assert job.plan.sweep is not None
+        self._job, self._ledger, self._spec = job, ledger, job.plan.sweep
+        self._settings, self._shortlist = job.plan.run.config.sweep, Shortlist(self._spec)
+
+    def search(self) -> None:
+        while True:
+            with self._ledger.turn() as (study, trials):
+                trial = self._next(study, trials)
+                study.too_large, ranking = self._shortlist.too_large, study.ranking(trials)
+            if trial is None:
+                return
+            if self._job.cause:
+                raise self._job.cut_short()
+            if study.only_times:
+                best = next((each.value for each in ranking if not each.is_tight), None)
+                self._runner(trial).time(_PRUNED_BELOW * (best or 0))
+            else:
+                self._runner(trial).train(study.objectives)
+            self._shortlist.update()
+            trial.is_tight = study.only_times and self._shortlist.is_tight(trial.point)
+            trial.save(self._ledger.folder)
+
+    def confirm_leaders(self) -> None:
+        """Until the first places are held by trials measured twice, or one is far ahead."""
+        for _ in range(_MOST_REPEATS):
+            with self._ledger.turn() as (study, trials):
+                first = study.ranking(trials)[:_LEADERS]
+                close = [t for t in first if (t.value or 0) >= _LEADS_ABOVE * (first[0].value or 0)]
+                unsure = [trial for trial in close if len(trial.measurements) < 2]
+                if len(close) < 2 or not unsure or not self._can_afford(study, trials, 1):
+                    return
+            self._runner(unsure[0]).time_again()
+
+    def _runner(self, trial: Trial) -> TrialRun:
+        return TrialRun(self._job, self._ledger.folder, trial, self._spec.run_at(trial.point))
+
+    def _next(self, study: Study, trials: list[Trial]) -> Trial | None:
+        ledger, settings, shortlist = self._ledger, self._settings, self._shortlist
+        search = Search(
+            self._spec, ledger.folder.journal, study, trials, self._job.plan.run.config.seed
+        )
+        if waiting := next((trial for trial in trials if trial.state == "WAITING"), None):
+            return ledger.take(waiting)
+        tried = ledger.tried(trials)
+        # The leaders' second launches are kept in hand, once there are two to tell apart.
+        launches = 1 + _LEADERS * (study.only_times and len(study.ranking(trials)) >= _LEADERS)
+        if len(tried) >= settings.trials or not self._can_afford(study, trials, launches):
+            return None
+        is_planned = study.only_times and len(tried) < max(_PLANNED, settings.trials // 2)
+        proposal = search.propose(
+            tried, shortlist.allows, shortlist.best_first() if is_planned else []
+        )
+        if proposal is None:
+            return None
+        trial = ledger.add(trials, proposal[1], proposal[0])
+        if shortlist.can_predict:
+            trial.expect(shortlist.scenario_at(trial.point))
+        trial.save(ledger.folder)
+        return trial
+
+    def _can_afford(self, study: Study, trials: list[Trial], launches: int) -> bool:
+        """Until a trial has finished, nothing says what one costs."""
+        if self._settings.device_hours is None:
+            return True
+        costs = [t.device_seconds / max(1, len(t.measurements)) for t in study.ranking(trials)]
+        each = statistics.fmean(costs or [0])
+        spent = sum(max(t.device_seconds, each * t.is_open) for t in trials)
+        can = spent + launches * each <= 3600 * self._settings.device_hours
+        study.is_over_budget |= not can
+        return can

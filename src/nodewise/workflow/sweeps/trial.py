@@ -1,0 +1,185 @@
+"""Runs one trial on this job's nodes, and reads its values."""
+
+import contextlib
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from nodewise.analysis.estimate.run_setup import UNTIMED_STEPS, record_setup
+from nodewise.analysis.study_records import DIVERGED, OUT_OF_MEMORY, Trial
+from nodewise.cluster.failures import LaunchFailed
+from nodewise.cluster.launch import launch
+from nodewise.cluster.launchers.copy_back import gather_leftovers
+from nodewise.core.config.loader import with_values
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.tasks import TrainTask
+from nodewise.core.storage.files import last_lines, read_json, read_lines, shows_up
+from nodewise.core.storage.run_folder import RunFolder, StudyFolder
+from nodewise.engines.registry import handed_over
+from nodewise.errors import UserError
+from nodewise.models.checkpoints.folders import last_whole_step
+from nodewise.workflow.jobs.job import Job
+from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.jobs.status import Status
+from nodewise.workflow.plan.identity import total_steps
+
+_SAVE_EVERY_S, _VISIBLE_S = 10, 90
+# Failures that need not repeat.
+_PASSING = ("echo", "fault", "hung", "lost")
+_REASONS = {"out_of_memory": OUT_OF_MEMORY, "diverged": DIVERGED}
+
+
+class _TooSlow(Exception):
+    pass
+
+
+class TrialRun:
+    def __init__(self, job: Job, folder: StudyFolder, trial: Trial, run: RunSpec) -> None:
+        self._job, self._folder, self._trial = job, folder, trial
+        self._run = run.model_copy(update={"folder": trial.place(folder).root})
+
+    def time(self, floor: float = 0) -> None:
+        """A few steps. It is pruned if none of them makes `floor` tokens a second."""
+        with self._recording_failure():
+            try:
+                self._measure(self._run.folder, floor)
+                self._trial.state = "COMPLETE"
+            except _TooSlow:
+                self._read(RunFolder(self._run.folder), ["throughput"])
+                self._trial.state, self._trial.reason = "PRUNED", "clearly slower than the best"
+
+    def time_again(self) -> None:
+        """What ran once and then fails cannot be trusted to win."""
+        shutil.rmtree(place := self._run.folder / "again", ignore_errors=True)
+        with self._recording_failure():
+            self._measure(place, 0)
+
+    def train(self, objectives: list[str]) -> None:
+        """To its end, from wherever it stands. Its checkpoints go once it has its values."""
+        own, restarts = RunFolder(self._run.folder), self._run.config.cluster.max_restarts
+        with self._recording_failure():
+            for left in range(restarts, -1, -1):
+                try:
+                    self._train(objectives)
+                    break
+                except LaunchFailed as error:
+                    if error.failure.kind not in _PASSING or not left or self._job.cause:
+                        raise
+            self._read(own, objectives)
+            self._trial.state = "COMPLETE"
+        for folder in (own.checkpoints, own.engine):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        trial, job = self._trial, self._job
+        try:
+            yield
+        except LaunchFailed as error:
+            if job.cause:
+                raise job.cut_short() from None
+            if error.failure.kind in ("user", "missing"):
+                raise
+            trial.state, trial.reason = "FAIL", _REASONS.get(error.failure.kind, str(error))
+            trial.values = {}
+        trial.save(self._folder)
+        job.has_progressed = True
+        values = ", ".join(f"{name} {value:.6g}" for name, value in trial.values.items())
+        again = ", measured again" if trial.measurements[1:] else ""
+        job.note(f"Trial {trial.number} ({trial}){again}: {trial.reason or values}")
+
+    def _measure(self, place: Path, floor: float) -> None:
+        config, own = (
+            with_values(self._run.config, {"eval.every": 0, "eval.max_new_tokens": 0}),
+            RunFolder(place),
+        )
+        run, steps = (
+            self._run.model_copy(update={"config": config, "folder": place}),
+            config.sweep.steps,
+        )
+
+        def prune() -> None:
+            # By its fastest step, since recording a graph can slow any one.
+            speeds = [line["perf/tokens_per_s"] for line in last_lines(own.metrics)]
+            if UNTIMED_STEPS < len(speeds) < steps and max(speeds) < floor:
+                raise _TooSlow
+
+        own.train.mkdir(parents=True, exist_ok=True)
+        whole = max(total_steps(run), steps)
+        self._launch(TrainTask(run=run, steps=whole, purpose="timing", stop_after=steps), prune)
+        self._require(own, steps)
+        self._read(own, ["throughput"])
+
+    def _train(self, objectives: list[str]) -> None:
+        run, own = self._run, RunFolder(self._run.folder)
+        if "eval/accuracy" not in objectives:
+            run = run.model_copy(
+                update={"config": with_values(run.config, {"eval.max_new_tokens": 0})}
+            )
+        gather_leftovers(run)
+        task = claim(run).task
+        is_evaluated = any(name.startswith("eval/") for name in objectives)
+        wanted = [model for model in task.evaluate if model == "trained" and is_evaluated]
+        self._job.saves = True
+        try:
+            self._launch(task.model_copy(update={"purpose": "trial", "evaluate": wanted}))
+        finally:
+            self._job.has_progressed |= last_whole_step(own.checkpoints) > task.done
+        self._require(own, task.steps)
+        if is_evaluated:
+            shows_up(own.evaluation("trained"), _VISIBLE_S)
+
+    def _launch(self, task: TrainTask, watch: Callable[[], None] = lambda: None) -> None:
+        job, trial, own = self._job, self._trial, RunFolder(task.run.folder)
+        # A trial on fewer devices holds the others too.
+        devices, since = sum(job.plan.run.config.cluster.ranks_per_node), time.monotonic()
+
+        def charge(at_least: float) -> None:
+            nonlocal since
+            if (seconds := time.monotonic() - since) >= at_least:
+                trial.device_seconds, since = (
+                    trial.device_seconds + devices * seconds,
+                    since + seconds,
+                )
+                trial.save(self._folder)
+
+        def on_tick() -> None:
+            charge(_SAVE_EVERY_S)
+            watch()
+
+        record_setup(task.run, task.done)
+        steps, doing = task.stop_after or task.steps, f"trial {trial.number}"
+        job.board.post(Status(doing=doing, metrics=own.metrics, after=task.done, steps=steps))
+        job.on_tick = on_tick
+        try:
+            launch(
+                handed_over(task), task.run.config.cluster, job.plan.places, own.logs / "train", job
+            )
+        finally:
+            job.on_tick = lambda: None
+            charge(0)
+
+    def _require(self, own: RunFolder, steps: int) -> None:
+        """Ranks that were asked to stop end without an error, and before their last step."""
+        if len(read_lines(own.metrics)) < steps:
+            raise self._job.cut_short()
+
+    def _read(self, own: RunFolder, objectives: list[str]) -> None:
+        trial, steps = self._trial, read_lines(own.metrics)
+        trial.memory_gb = round(max(s.get("perf/max_memory_allocated_gb", 0) for s in steps), 2)
+        for name in objectives:
+            if name == "throughput":
+                timed = steps[UNTIMED_STEPS:] or steps[-1:]
+                trial.measurements.append(statistics.median(s["perf/tokens_per_s"] for s in timed))
+                value = statistics.fmean(trial.measurements)
+            elif name.startswith("eval/"):
+                value = read_json(own.evaluation("trained"))[name.removeprefix("eval/")]
+                if value is None:
+                    raise UserError(f"sweep.objective {name} needs rows with references.")
+            else:
+                value = statistics.fmean(
+                    step.get(name) or 0 for step in steps[-max(1, len(steps) // 10) :]
+                )
+            trial.values[name] = value

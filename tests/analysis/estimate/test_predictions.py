@@ -1,0 +1,148 @@
+"""Against figures worked out on paper, transformers' count of weights, and measurements."""
+
+import pytest
+import torch
+from pytest import approx
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.published import predictions
+from nodewise.analysis.estimate.calibration import calibrated
+from nodewise.analysis.estimate.layouts import every_layout, predict
+from nodewise.analysis.estimate.scenario import GIB, Lengths
+from nodewise.core.config.loader import with_values
+from nodewise.errors import UserError
+from nodewise.models.layout import layout_of
+from tests.support import made_runs
+
+
+@pytest.fixture
+def scenario(tmp_path):
+    def scenario(size="3B", lengths=None, **keys):
+        config = made_runs.config(tmp_path, size, **keys)
+        return calibrated(made_runs.architecture(config), config, lengths)
+
+    return scenario
+
+
+@pytest.mark.parametrize("size", ["0.5B", "8B"])
+def test_a_weight_takes_six_bytes_and_its_share_of_twelve(size, scenario, tmp_path):
+    parts = predict(scenario(size, cluster__devices_per_node=4)).memory.parts
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / size))
+    found = [
+        parts[name] * GIB / model.num_parameters() for name in ("weights", "gradients", "optimizer")
+    ]
+    assert found == approx([2, 4, 12 / 4], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("size", "micro", "length", "tokens_per_s", "gigabytes"),
+    [("0.5B", 4, 4096, 125_850, 25.1), ("3B", 1, 8192, 22_890, 74.3)],
+)
+def test_it_gives_back_the_h100_figures_that_it_was_fitted_to(
+    size, micro, length, tokens_per_s, gigabytes, scenario
+):
+    sizes = {"train__micro_batch_size": micro, "train__global_batch_size": 8 * micro}
+    found = predict(scenario(size, data__max_length=length, **sizes))
+    assert found.fits
+    assert (found.tokens_per_s, found.memory.total) == approx((tokens_per_s, gigabytes), rel=0.05)
+
+
+def test_grpo_gives_back_its_h100_figures(scenario):
+    lengths = Lengths(128, 128**2, 128, 0, answer=256, longest_answer=256)
+    keys = {"train__method": "grpo", "train__global_batch_size": 32, "train__micro_batch_size": 32}
+    found = predict(scenario("0.5B", lengths, data__max_length=128, **keys))
+    assert 0.54 * 0.95 < found.seconds["gen"] < 0.59
+    assert (found.step_s, found.memory.total) == approx((1.26, 32.4), rel=0.1)
+
+
+def test_most_published_runs_are_predicted_within_a_fifth():
+    errors = [abs(row["tokens_per_s_per_device"] / speed - 1) for row, speed in predictions()]
+    assert sum(error <= 0.2 for error in errors) >= 10
+
+
+@pytest.mark.parametrize(("stages", "chunks", "count"), [(4, 1, 2), (2, 1, 8), (4, 7, 8)])
+def test_the_bubble_is_the_textbooks(stages, chunks, count, scenario):
+    sizes = {"parallel__pipeline": stages, "parallel__interleave": chunks}
+    found = predict(
+        scenario(cluster__devices_per_node=stages, train__global_batch_size=count, **sizes)
+    )
+    assert found.seconds["bubble"] / found.seconds["compute"] == approx(
+        (stages - 1) / chunks / count
+    )
+
+
+def test_gradients_and_weights_cross_the_network_once_in_a_ring(scenario):
+    keys = {"cluster__nodes": 2, "cluster__network_gb_per_s": 1.25, "parallel__overlap": False}
+    given = scenario(**keys)
+    # Each of two ranks sends half of 4 + 2 bytes a weight, at four fifths of the rated speed.
+    assert predict(given).seconds["data_traffic"] == approx(given.model.weights * 3 / 1e9, rel=1e-3)
+
+
+def test_a_model_of_one_bucket_overlaps_none_of_its_traffic(scenario):
+    keys = {"cluster__nodes": 2, "train__last_layers": 1}
+    on, off = (predict(scenario("0.5B", parallel__overlap=each, **keys)) for each in (True, False))
+    assert on.seconds["data_traffic"] == off.seconds["data_traffic"]
+
+
+def test_tensor_ranks_that_span_nodes_pay_for_the_network(scenario):
+    keys = {"parallel__tensor": 4, "cluster__network_gb_per_s": 10}
+    inside, across = (
+        predict(scenario(cluster__nodes=n, cluster__devices_per_node=4 // n, **keys))
+        for n in (1, 2)
+    )
+    assert across.seconds["tensor_traffic"] > 30 * inside.seconds["tensor_traffic"]
+
+
+def test_recompute_and_frozen_layers_trade_as_they_should(scenario):
+    none, selective, full = (
+        predict(scenario(parallel__recompute=m)) for m in ("none", "selective", "full")
+    )
+    assert none.memory.total > selective.memory.total > full.memory.total
+    # Full recompute keeps each layer's input, and runs the layers four times in place of three.
+    assert full.memory.parts["activations"] * GIB == approx(28 * 4096 * 3072 * 2)
+    assert none.step_s < selective.step_s < full.step_s < 4 / 3 * none.step_s
+    last = predict(scenario(train__last_layers=7)).memory.parts
+    assert last["weights"] == none.memory.parts["weights"]
+    assert last["activations"] == approx(none.memory.parts["activations"] / 4)
+    assert last["gradients"] * GIB == approx(4 * 7 * 3072 * (5120 + 3072 + 3 * 8192))
+
+
+def test_generation_is_bound_by_the_longest_answer_however_many_devices_share_it(scenario):
+    keys = {"train__method": "grpo", "train__global_batch_size": 16, "grpo__max_new_tokens": 2048}
+    lengths = Lengths(100, 100**2, 100, 0, answer=200, longest_answer=2048)
+    few, many = (
+        predict(scenario("8B", lengths, cluster__devices_per_node=n, grpo__kl_coef=0.1, **keys))
+        for n in (8, 16)
+    )
+    # Each of 2,048 decoding steps reads 15 GB of weights at no more than 3.35 TB/s.
+    assert (
+        few.seconds["gen"] > many.seconds["gen"] > max(0.9 * few.seconds["gen"], 2048 * 15 / 3350)
+    )
+    assert many.seconds["ref"] == approx(few.seconds["ref"] / 2)
+    parts = many.memory.parts
+    assert parts["reference"] == parts["weights"]
+    assert many.memory.kv_cache * GIB == approx((8 + 1) * 2148 * 2 * 32 * 8 * 128 * 2)
+
+
+def test_every_layout_is_what_the_validator_accepts(scenario):
+    given = scenario(cluster__devices_per_node=4, train__global_batch_size=8)
+    keys = ("parallel.tensor", "parallel.pipeline", "parallel.interleave", "train.micro_batch_size")
+    valid = set()
+    for point in (
+        (t, p, v, m)
+        for t in range(1, 5)
+        for p in range(1, 5)
+        for v in range(1, 15)
+        for m in range(1, 9)
+    ):
+        try:
+            layout_of(with_values(given.config, dict(zip(keys, point, strict=True))), given.model)
+            valid.add(point)
+        except UserError:
+            pass
+    found = every_layout(given)
+    assert {tuple(map(p.config.value, keys)) for p in found} == valid
+    assert len(found) == 3 * len(valid)
+    fitting = [p.step_s for p in found[: sum(p.fits for p in found)] if p.fits]
+    assert fitting == sorted(p.step_s for p in found if p.fits)

@@ -1,0 +1,178 @@
+"""Hub ids, against a stand-in for the hub on loopback and the real huggingface_hub client."""
+
+import hashlib
+import http.server
+import json
+import re
+import shutil
+import threading
+import urllib.parse
+
+import pytest
+from huggingface_hub import constants
+
+from nodewise.core.storage.files import write_text
+from nodewise.data.sources import demo
+from nodewise.errors import UserError
+from nodewise.models.checkpoints.convert import to_megatron
+from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
+from nodewise.workflow import __main__
+from nodewise.workflow.jobs.job import Job
+from nodewise.workflow.plan.make_plan import make_plan
+from tests.support import runs, tiny
+
+COMMIT = "c" * 40
+ROW = b'{"question": "q", "answer": "a"}\n'
+CARD = [
+    {
+        "config_name": name,
+        "data_files": [{"split": s, "path": f"{name}/{s}-*"} for s in ("train", "test")],
+    }
+    for name in ("main", "socratic")
+]
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    parts = [f"{c}/{s}-0.jsonl" for c in ("main", "socratic") for s in ("train", "test")]
+    repositories = {
+        "models/org/tiny": {file.name: file.read_bytes() for file in tiny_model("llama").iterdir()},
+        "datasets/org/carded": dict.fromkeys([*parts, "main/train-1.jsonl"], ROW),
+        "datasets/org/plain": dict.fromkeys(
+            ["train.jsonl", "train.txt", "dev.jsonl", "train_dev_ids.json"], ROW
+        ),
+    }
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = urllib.parse.unquote(self.path).partition("?")[0].lstrip("/")
+            name, _, file = path.partition(f"/resolve/{COMMIT}/")
+            if path.startswith("api/"):
+                name = path.removeprefix("api/").partition("/revision/")[0]
+                info = {
+                    "id": name,
+                    "sha": COMMIT,
+                    "cardData": {"configs": CARD * ("carded" in name)},
+                }
+                info["siblings"] = [{"rfilename": file} for file in repositories.get(name, ())]
+                body = json.dumps(info).encode() if name in repositories else None
+            else:
+                body = (repositories.get(name) or repositories.get(f"models/{name}", {})).get(file)
+            self.send_response(404 if body is None else 200)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
+            self.send_header("Content-Length", str(len(body or b"")))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body or b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield repositories
+        server.shutdown()
+
+
+def _plan(values, tmp_path, **keys):
+    keys = runs.layout(**keys) | {"cache_dir": tmp_path / "cache"}
+    return make_plan(runs.config_of(values | keys), {"train"}, on_slurm=False)
+
+
+def test_a_model_and_a_data_set_are_pinned_fetched_and_then_need_no_hub(hub, values, tmp_path):
+    source = {"path": "org/carded", "subset": "main"}
+    keys = {"model__path": "org/tiny", "data__train": source, "data__valid": source}
+    plan = _plan(values, tmp_path, **keys)
+    assert sorted(file.hub.name for file in plan.downloads) == [
+        *("main/test-0.jsonl", "main/train-0.jsonl", "main/train-1.jsonl", "model.safetensors")
+    ]
+    assert plan.recorded.model.revision == plan.recorded.data.train[0].revision == COMMIT
+    __main__.fetch(Job(plan, "fetch"))
+
+    hub.clear()
+    run = runs.prepare(values | runs.layout(**keys) | {"cache_dir": tmp_path / "cache"})
+    assert run.model.key == plan.run.model.key
+    assert json.loads((run.train_data.entry / "summary.json").read_text())["rows"] == 2
+
+
+def test_bin_shards_are_fetched_only_where_there_are_no_safetensors(hub, values, tmp_path):
+    tiny.as_bin(old := shutil.copytree(values["model.path"], tmp_path / "old"), shards=2)
+    hub["models/org/old"] = {file.name: file.read_bytes() for file in old.iterdir()}
+    hub["models/org/tiny"] |= hub["models/org/old"]
+    both, plan = (_plan(values, tmp_path, model__path=f"org/{name}") for name in ("tiny", "old"))
+    assert [file.hub.name for file in both.downloads] == ["model.safetensors"]
+    assert [file.hub.name for file in plan.downloads] == [f"pytorch_model-{n}.bin" for n in (0, 1)]
+    __main__.fetch(Job(plan, "fetch"))
+    model, folders = plan.run.model.architecture, (plan.run.model.source, values["model.path"])
+    fetched, original = (
+        to_megatron(HuggingFaceWeights(folder, model), model, tmp_path / f"mcore-{folder.name}")
+        for folder in folders
+    )
+    assert fetched == original
+
+
+def test_the_hub_gives_a_megatron_checkpoint_its_config_and_no_weights(hub, values, tmp_path):
+    model = _plan(values, tmp_path).run.model
+    weights = HuggingFaceWeights(model.source, model.architecture)
+    to_megatron(weights, model.architecture, tmp_path / "mcore")
+    plan = _plan(values, tmp_path, model__path=tmp_path / "mcore", model__config="org/tiny")
+    assert (plan.downloads, plan.run.model.architecture) == ([], model.architecture)
+    assert {file.hub.repo for file in plan.run.train_data.tokenizer.files} == {"org/tiny"}
+
+
+def test_a_partial_local_copy_serves_only_while_the_hub_does_not(hub, values, tmp_path):
+    stored = tmp_path / "empty" / "models--org--tiny"
+    write_text(stored / "refs" / "main", COMMIT)
+    write_text(
+        stored / "snapshots" / COMMIT / "config.json",
+        hub["models/org/tiny"]["config.json"].decode(),
+    )
+    files = hub.pop("models/org/tiny")
+    with pytest.raises(UserError, match="has no weights"):
+        _plan(values, tmp_path, model__path="org/tiny")
+    hub["models/org/tiny"] = files
+    assert _plan(values, tmp_path, model__path="org/tiny").run.model.commit == COMMIT
+
+
+def test_without_a_card_splits_are_found_by_file_name(hub, values, tmp_path):
+    run = _plan(values, tmp_path, data__train="org/plain", data__valid="org/plain").run
+    assert [f.hub.name for d in (run.train_data, run.valid_data) for f in d.files] == [
+        "train.jsonl",
+        "dev.jsonl",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"data__train": "org/carded"}, "has the subsets main, socratic"),
+        ({"data__train": {"path": "org/plain", "split": "x"}}, "Its splits are: train, dev"),
+        ({"data__train": "org/typo"}, "data.train: org/typo is not a path here"),
+        ({"model__path": "org/typo"}, "model.path: org/typo is not a path here"),
+    ],
+)
+def test_what_the_hub_lacks_is_named(keys, message, hub, values, tmp_path):
+    with pytest.raises(UserError, match=message):
+        _plan(values, tmp_path, **keys)
+
+
+def test_the_demos_validation_dates_are_not_among_its_training_dates():
+    rows = [list(map(*source)) for source in demo.SOURCES.values()]
+    pairs = [{frozenset(re.findall(r"\d+", row["question"])) for row in own} for own in rows[2:]]
+    assert len(pairs[0] | pairs[1]) == 1200
+    train, valid = ({row["answer"] for row in own} for own in rows[:2])
+    assert (len(train), len(valid), train & valid) == (1000, 200, set())
+    assert demo.date_row(2) | {"system": ""} == {
+        "system": "",
+        "question": "the 4th of March, 2011",
+        "answer": "2011-03-04",
+    }

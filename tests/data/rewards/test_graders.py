@@ -1,0 +1,133 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nodewise.core.specs.run import RewardSpec
+from nodewise.core.storage.files import read_lines
+from nodewise.data.rewards import graders
+from nodewise.data.rewards.scorer import Scorer
+from tests.support.needs import shared
+
+
+@pytest.mark.parametrize(
+    ("completion", "reference", "correct"),
+    [
+        ("So she pays $1,200.00.", "working\n#### 1200", True),
+        ("5 and 7\n#### 5", "#### 5", True),
+        ("#### 5 or 7", "#### 5", False),
+        ("It is 5, not 7", "#### 5", False),
+        ("It is -5", "#### 5", False),
+        ("10-5", "#### 5", True),
+        ("", "#### 0", False),
+        (r"so \boxed{\frac{1}{2}}.", r"Thus $\boxed{\frac{1} {2}}$", True),
+        (r"\boxed{\frac{1}{3}}", r"\boxed{\frac{1}{2}}", False),
+        ("The sum is 42.", "42", True),
+        ("<think>41?</think> 42", "<think>\n\n</think>\n\n42", True),
+        (" paris. ", "Paris", True),
+        ("Not Paris", "Paris", False),
+        (r"\boxed{70{,}000}", "70000", True),
+        (r"\boxed{\$70,\!000}", "70000", True),
+        (r"\boxed{18 \text{ cm}^2}", "18", True),
+        ("It is \u22125", "-5", True),
+        (r"\boxed{-\$5}", "5", False),
+        ("It is .5", "0.5", True),
+        ("It is 1/2", "2", False),
+        (r"\boxed{\frac{1}{2}}", "0.5", True),
+        (r"\boxed{\sqrt{18}}", "18", False),
+        (r"\boxed{18\pi}", "18", False),
+        ("\\boxed{18}\n#### Step 5: check", "18", True),
+        (r"\boxed{\text{Paris}}", "Paris", True),
+        pytest.param("1/0 " + "9" * 5000, "9", False, id="endless digits"),
+        ("2001-02-03", "1999-02-03", False),
+    ],
+)
+def test_grading(completion, reference, correct):
+    assert graders.match(completion, reference).correct == correct
+
+
+@pytest.mark.parametrize("grader", graders.GRADERS.values())
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        ("First 3, so\n#### 18", (True, True, True)),
+        ("First 3, so #### 18", (True, True, True)),
+        ("<answer> 18 </answer> not 3", (True, True, True)),
+        (r"First 3, so \boxed{18}", (True, True, True)),
+        ("#### A heading\nFirst 3, so 18.", (True, False, True)),
+        ("It may be 18\n#### 3", (False, True, True)),
+        (r"<think>so \boxed{18}, but wait", (False, False, False)),
+        ("#### 18 dollars", (True, True, True)),
+        ("I do not know", (False, False, False)),
+    ],
+)
+def test_being_right_being_marked_and_being_found_are_told_apart(grader, completion, expected):
+    assert grader(completion, "18") == expected
+
+
+@pytest.mark.parametrize(
+    ("completion", "reference", "correct"),
+    [
+        (r"\boxed{0.5}", r"\frac{1}{2}", True),
+        (r"So it is $\frac{2}{4}$.", r"Thus $\boxed{\frac12}$.", True),
+        (r"\boxed{(x+1)^2}", "<answer> x^2 + 2x + 1 </answer>", True),
+        (r"<answer>The answer is $\frac{1}{2}$</answer>", r"\frac12", True),
+        (r"\boxed{3}", "The answer is 3", True),
+        (r"\boxed{(2, 1)}", "(1, 2)", False),
+        (r"\boxed{\sqrt{3}}", r"\sqrt{2}", False),
+    ],
+)
+def test_maths_is_compared_as_maths(completion, reference, correct):
+    assert graders.math(completion, reference).correct == correct
+
+
+@pytest.mark.parametrize(
+    ("completion", "well_formed"),
+    [
+        ("<think>a</think><answer>1</answer>", True),
+        ("a</think> #### 1", True),
+        (r"\boxed{1}", True),
+        (r"<think>\boxed{1}", False),
+        (r"<think>\boxed{1}</think> so", False),
+        (r"\boxed{}", False),
+        ("1", False),
+    ],
+)
+def test_format(completion, well_formed):
+    assert graders.is_well_formed(completion) == well_formed
+
+
+def _share_right(name, completions, references):
+    """Through the worker processes, and from a thread that is not the main one."""
+    scorer = Scorer([RewardSpec(name=name, weight=1)], workers=2, seconds=20)
+
+    def score():
+        pairs = zip(completions, references, strict=True)
+        asked = [scorer.submit(text, {"ground_truth": reference}) for text, reference in pairs]
+        return [future.result()[0] for future in asked]
+
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            scores = thread.submit(score).result()
+    finally:
+        scorer.close()
+    share = sum(score.value for score in scores) / len(scores)
+    print(f"{name}: {share:.1%} right, {sum(bool(score.error) for score in scores)} errors")
+    return share
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+def test_gsm8k_gold_solutions_are_right_and_other_rows_are_not(name):
+    solutions = [row["answer"] for row in read_lines(shared("gsm8k/test.jsonl"))]
+    finals = [text.rpartition("#### ")[2].replace(",", "") for text in solutions]
+    shifted = finals[1:] + finals[:1]
+    assert _share_right(name, solutions, finals) == 1
+    by_chance = sum(itertools.starmap(str.__eq__, zip(finals, shifted, strict=True))) / len(finals)
+    assert _share_right(name, solutions, shifted) == by_chance < 0.02
+
+
+def test_math_500_gold_solutions_are_right_and_other_rows_are_not():
+    rows = read_lines(shared("math500/test.jsonl"))
+    solutions, answers = ([row[name] for row in rows] for name in ("solution", "answer"))
+    assert _share_right("math", solutions, answers) >= 0.99
+    assert _share_right("math", solutions, answers[1:] + answers[:1]) < 0.02

@@ -1,0 +1,306 @@
+"""A script that keeps its trainer, which must be told the same as the script told it."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from nodewise.core.config import loader
+from nodewise.engines.base import Start
+from nodewise.engines.registry import ENGINES, command_of, steps_of_epochs
+from nodewise.errors import UserError
+from nodewise.workflow.plan.inputs import resolve_inputs
+from tests.engines.importer import scripts
+from tests.support import tiny
+from tests.support.needs import engine_python
+
+_MEGATRON = """--num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4
+    --max-position-embeddings 64 --seq-length 64 --micro-batch-size 2 --global-batch-size 32
+    --train-samples 3200 --lr-warmup-samples 320 --lr 3e-4 --min-lr 1e-5 --adam-beta2 0.95
+    --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 --split 98,2,0
+    --tokenizer-type NullTokenizer --vocab-size 99 --data-path text --load start --save out
+    --finetune --save-interval 50 --eval-interval 20 --num-experts 2 --disable-bias-linear --bf16"""
+_READ_MEGATRONS = """
+import json
+from megatron.training.arguments import parse_args
+print(json.dumps(vars(parse_args()), default=str))
+"""
+_VERL = """data.train_files=rows.jsonl data.val_files=rows.jsonl data.train_batch_size=64
+    actor_rollout_ref.model.path=model actor_rollout_ref.model.lora_rank=8 trainer.total_epochs=1
+    algorithm.adv_estimator=rloo actor_rollout_ref.actor.ppo_mini_batch_size=32
+    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2 actor_rollout_ref.actor.kl_loss_coef=0.5
+    actor_rollout_ref.rollout.n=4 actor_rollout_ref.rollout.name=vllm trainer.save_freq=9
+    actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum actor_rollout_ref.rollout.top_p=0.7
+    actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=0.1 "+data.note='a, b'" data.seed=3
+    data.truncation=error actor_rollout_ref.model.target_modules=[q_proj,v_proj]"""
+_READ_VERLS = """
+import json, sys, hydra, omegaconf
+with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+    config = omegaconf.OmegaConf.to_container(hydra.compose("ppo_trainer", sys.argv[1:]))
+def flat(tree, stem=""):
+    for key, value in tree.items():
+        name = stem + key
+        yield from flat(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
+print(json.dumps(dict(flat(config))))
+"""
+
+
+@pytest.fixture
+def command(imported, tmp_path, tiny_model):
+    """From a script to the entry and arguments that its trainer is given."""
+    (tmp_path / "model").symlink_to(tiny_model("llama"))
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.chats(128))
+    for name in ("text.bin", "text.idx"):
+        (tmp_path / name).touch()
+
+    def command(script, engine="auto", **filled):
+        found = imported(" ".join(script.split()), engine=engine)
+        filled = {key.replace("__", "."): value for key, value in filled.items()}
+        config = loader.from_values(found.values | filled | {"train.precision": "bf16"})
+        return shlex.split(command_of(resolve_inputs(config)))
+
+    return command
+
+
+def _differences(python, program, before, after):
+    first, second = (
+        json.loads(subprocess.check_output([python, "-c", program, *words]).splitlines()[-1])
+        for words in (before, after)
+    )
+    return {key: second.get(key) for key in first | second if first.get(key) != second.get(key)}
+
+
+def _flags(words):
+    pairs = [part.partition(" ") for part in f" {' '.join(words)}".split(" --")[1:]]
+    return {name: value for name, _, value in pairs}
+
+
+def test_megatrons_parser_reads_the_same_job(command):
+    script = f"torchrun --nproc_per_node 4 /opt/pretrain_gpt.py {_MEGATRON}"
+    entry, *words = command(script, model__path="model")
+    found = _differences(sys.executable, _READ_MEGATRONS, _MEGATRON.split(), words)
+
+    assert entry == "/opt/pretrain_gpt.py"
+    assert found.pop("data_path")[0].endswith("/text")
+    assert found.pop("save").endswith("train/engine")
+    assert found.pop("data_cache_path")
+    assert found == {
+        **{"train_samples": None, "train_iters": 100, "lr_decay_iters": 100},
+        **{"lr_warmup_samples": 0, "lr_warmup_iters": 10},
+        **{"load": None, "finetune": False, "pretrained_checkpoint": "start"},
+        "num_layers_per_virtual_pipeline_stage": None,
+        "num_virtual_stages_per_pipeline_rank": 2,
+        **{"log_interval": 1, "exit_signal_handler": True, "eval_iters": 10},
+    }
+
+
+def test_megatrons_parser_reads_a_shape_from_config_json(command, tmp_path):
+    values = {"model.path": "model", "model.init": "random", "data.train": "text.bin"}
+    values |= {"train.engine": "megatron-lm", "train.method": "pretrain", "train.steps": 5}
+    config = loader.from_values(values | {"engine.entry": "pretrain_gpt.py"})
+    with pytest.raises(UserError, match="cannot describe this model's RoPE scaling"):
+        command_of(resolve_inputs(config))
+    qwen = loader.with_values(config, {"model.path": str(tiny.model(tmp_path / "q", "qwen3"))})
+    words = shlex.split(command_of(resolve_inputs(qwen)))[1:]
+    found = _differences(sys.executable, _READ_MEGATRONS, [], words)
+    shape = {"num_layers": 4, "kv_channels": 16, "num_query_groups": 2, "qk_layernorm": True}
+    shape |= {"add_bias_linear": False, "swiglu": True, "hidden_dropout": 0}
+    assert {key: found[key] for key in shape} == shape
+
+
+@pytest.mark.engines
+def test_verls_loader_reads_the_same_job(command):
+    entry, *words = command(f"python -m verl.trainer.main_ppo {_VERL}")
+    found = _differences(engine_python("verl"), _READ_VERLS, shlex.split(_VERL), words)
+
+    assert entry == "verl.trainer.main_ppo"
+    for key in ("data.train_files", "data.val_files", "actor_rollout_ref.model.path"):
+        assert found.pop(key)
+    assert {key: value for key, value in found.items() if not key.startswith("trainer.")} == {
+        "actor_rollout_ref.actor.checkpoint.save_contents": [
+            *("model", "optimizer", "extra", "hf_model")
+        ],
+        "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": 2,
+        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu": 2,
+    }
+    assert found["trainer.total_training_steps"] == 2
+
+
+@pytest.mark.engines
+def test_verl_reads_an_older_scripts_reward_on_its_megatron_backend(command):
+    more = "custom_reward_function.path=r.py model_engine=megatron"
+    script = f"python -m verl.trainer.main_ppo {_VERL} {more}"
+    words = command(script, train__clip_grad=0, train__schedule="cosine")[1:]
+    found = _differences(engine_python("verl"), _READ_VERLS, [], words)
+    assert found["reward.custom_reward_function.path"] == "r.py"
+    assert found["actor_rollout_ref.actor.optim.lr_decay_style"] == "cosine"
+    assert found["actor_rollout_ref.actor.optim.clip_grad"] == 1e30
+
+
+def test_ranks_that_share_a_sequence_share_its_samples(command):
+    script = (
+        "NPROC_PER_NODE=8 swift sft --model model --dataset rows.jsonl --max_length 9"
+        " --sequence_parallel_size 4 --gradient_accumulation_steps 2 --num_train_epochs 1"
+    )
+    flags = _flags(command(script)[1:])
+    expected = {"sequence_parallel_size": "4", "gradient_accumulation_steps": "2"}
+    assert {name: flags[name] for name in (*expected, "max_steps")} == expected | {
+        "max_steps": "32"
+    }
+
+
+def test_swift_keeps_its_own_defaults_and_every_other_flag(command):
+    entry, *words = command(
+        "NPROC_PER_NODE=2 swift rlhf --model model --dataset rows.jsonl#64 --max_length 99"
+        " --lora_rank 4 --target_modules q_proj v_proj --warmup_ratio 0.1 --report_to none"
+        " --lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{\"min_lr\":1e-6}'"
+        " --hub_token abcdefgh --save_only_model true"
+    )
+    flags = _flags(words)
+    assert entry == "swift.cli.rlhf"
+    expected = {
+        **{"rlhf_type": "dpo", "tuner_type": "lora", "learning_rate": "0.0001"},
+        # Three epochs of 64 rows, 16 to a step.
+        **{"max_steps": "12", "gradient_accumulation_steps": "8", "warmup_ratio": "0.1"},
+        **{"lora_rank": "4", "target_modules": "q_proj v_proj", "report_to": "none"},
+        **{"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": '{"min_lr":1e-6}'},
+        **{"hub_token": None, "save_only_model": None, "warmup_steps": None},
+    }
+    assert {name: flags.get(name) for name in expected} == expected
+
+
+def test_a_loss_that_a_key_only_resembles_passes_through(command):
+    script = (
+        "swift rlhf --rlhf_type grpo --model model --dataset rows.jsonl --train_type full"
+        " --max_length 9 --gradient_accumulation_steps 8 --loss_type bnpo --scale_rewards none"
+        " --reward_model judge"
+    )
+    flags = _flags(command(script)[1:])
+    expected = {"loss_type": "bnpo", "scale_rewards": "none", "tuner_type": "full"}
+    assert {name: flags.get(name) for name in expected} == expected
+    assert not {"reward_funcs", "train_type"} & flags.keys()
+
+
+def test_the_word_none_turns_the_scaling_of_advantages_off(imported):
+    found = imported("swift rlhf --rlhf_type grpo --scale_rewards none", engine="mcore")
+    assert found.values["grpo.scale_advantages"] is False
+
+
+def test_llamafactory_keeps_its_stage_its_adapters_and_its_precision(command, tmp_path):
+    (tmp_path / "dataset_info.json").write_text('{"d": {"file_name": "rows.jsonl"}}')
+    script = (
+        "CUDA_VISIBLE_DEVICES=0 llamafactory-cli train --model_name_or_path model --stage dpo"
+        " --dataset d --dataset_dir . --template qwen --val_size 0.1 --max_steps 7"
+    )
+    flags = _flags(command(script)[1:])
+    expected = {"stage": "dpo", "finetuning_type": "lora", "template": "qwen", "bf16": "false"}
+    expected |= {"val_size": "0.1", "max_steps": "7", "learning_rate": "5e-05"}
+    assert {name: flags.get(name) for name in expected} == expected
+
+
+def test_ppo_keeps_verls_one_answer_and_an_epoch_has_whole_steps(command):
+    words = command(
+        "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=model trainer.total_epochs=3"
+        " data.train_files=rows.jsonl data.train_batch_size=48"
+        " actor_rollout_ref.actor.ppo_mini_batch_size=48"
+    )
+    assert {"actor_rollout_ref.rollout.n=1", "trainer.total_training_steps=6"} <= {*words}
+
+
+def test_an_unknown_word_after_a_switch_is_not_its_value(imported):
+    found = imported("python pretrain_gpt.py --use-x $A --seq-length 8 --micro-batch-size 1")
+    assert any(f.severity == "error" and "belongs to no flag" in f.message for f in found.findings)
+    assert found.values["model.init"].startswith("FILL-IN")
+
+
+def test_engine_chooses(imported):
+    found = imported(scripts.VERL, engine="verl")
+    assert found.values["train.engine"] == "verl"
+    assert found.values["engine.args"]["actor_rollout_ref.rollout.tensor_model_parallel_size"] == 2
+    assert not [f for f in found.findings if f.severity == "error" or "mcore" in f.message]
+    with pytest.raises(UserError, match="this script is for verl"):
+        imported(scripts.VERL, engine="swift")
+    fork = imported(scripts.LLAMAFACTORY, engine="llamafactory")
+    assert any("llamafactory engine has no grpo" in f.message for f in fork.findings)
+
+
+def test_an_unknown_value_that_passes_through_is_left_to_fill_in(imported):
+    found = imported("swift sft --model m --dataset d --max_length 9 --lora_rank $R")
+    with pytest.raises(UserError, match=r"engine\.args\.lora_rank is still to be filled in"):
+        loader.from_values(found.values)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"parallel.tensor": 2}, "parallel.tensor has no counterpart in the swift engine"),
+        ({"engine.args": {"max_steps": 3}}, "nodewise sets max_steps itself. Use train.steps"),
+        ({"engine.args": {"learning_rate": 1}, "train.lr": 0.5}, "set the same thing"),
+        ({"train.global_batch_size": 3}, "multiple of"),
+        (
+            {"train.engine": "verl", "train.method": "grpo", "engine.args.reward_model.enable": 1},
+            "accepts reward_model.enable, but ignores it",
+        ),
+    ],
+)
+def test_what_a_trainer_cannot_be_told_is_refused(keys, message, command):
+    values = {"model.path": "model", "data.train": "rows.jsonl", "train.engine": "swift"}
+    config = loader.from_values(values | {"cluster.devices_per_node": 2} | keys)
+    with pytest.raises(UserError, match=message):
+        command_of(resolve_inputs(config))
+
+
+def test_megatrons_weighted_blend_is_carried_for_either_engine(command, imported, tmp_path):
+    for name in ("code.bin", "code.idx"):
+        (tmp_path / name).touch()
+    flags = _MEGATRON.replace("--data-path text", "--data-path 0.7 text 3e-1 code")
+    script = f"torchrun --nproc_per_node 4 /opt/pretrain_gpt.py {flags}"
+    blend = _flags(command(script, model__path="model")[1:])["data-path"]
+    assert blend == f"0.7 {tmp_path}/text 0.3 {tmp_path}/code"
+    assert imported(" ".join(script.split()), engine="mcore").values["data.train"] == [
+        {"path": "text.bin", "weight": 0.7},
+        {"path": "code.bin", "weight": 0.3},
+    ]
+
+
+def test_llamafactory_gets_the_very_entry_that_was_named(imported, command, tmp_path):
+    entry = {"file_name": "rows.jsonl", "ranking": True, "num_samples": 16}
+    index = {"other": {"file_name": "rows.jsonl"}, "d": entry}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(index))
+    found = imported(
+        "CUDA_VISIBLE_DEVICES=0 llamafactory-cli train --model_name_or_path model --stage dpo"
+        " --dataset d --dataset_dir . --num_train_epochs 1"
+    )
+    run = resolve_inputs(loader.from_values(found.values))
+    start = Start(run, steps_of_epochs(run))
+    ENGINES["llamafactory"].arguments(start)
+    assert start.steps == 2
+    (written,) = map(json.loads, start.files.values())
+    assert written == {"train0": entry | {"file_name": str(tmp_path / "rows.jsonl")}}
+
+
+@pytest.mark.parametrize("engine", ["swift", "llamafactory", "verl"])
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        ([{"path": "rows.jsonl", "weight": n} for n in (1, 2)], "cannot be given a `weight`"),
+        ({"path": "rows.jsonl", "columns": {"messages": "chat"}}, "cannot be given `columns`"),
+        ("a.tsv", "cannot read .*a.tsv"),
+        ("a.csv", "needs commas|cannot read"),
+        ("wide.json", "reads only UTF-8"),
+        ("parts.json", "cannot read the `type` and `value` parts"),
+        ("text.bin", "cannot read .*text.bin"),
+    ],
+)
+def test_data_that_a_trainer_would_misread_is_refused(engine, train, message, command, tmp_path):
+    (tmp_path / "a.tsv").write_text("question\tanswer\nq\ta\n")
+    (tmp_path / "a.csv").write_text("question;answer\nq;a\n")
+    (tmp_path / "wide.json").write_text(json.dumps(tiny.chats(1)), "utf-16")
+    turn = {"role": "user", "content": [{"type": "text", "value": "q"}]}
+    tiny.write_rows(tmp_path / "parts.json", [{"messages": [turn]}])
+    values = {"model.path": "model", "data.train": train, "train.engine": engine, "train.steps": 1}
+    config = loader.from_values(values | {"train.method": "grpo" if engine == "verl" else "sft"})
+    with pytest.raises(UserError, match=message):
+        command_of(resolve_inputs(config))

@@ -1,0 +1,42 @@
+"""The same command on each node, which learns from variables which node it is."""
+
+import re
+
+from nodewise.core.storage.files import read_json
+from tests.support import runs
+from tests.support.commands import finish
+from tests.support.lab import folder_of
+
+
+def _start(lab, config, rank, *variables):
+    given = (
+        f"MLP_ROLE_INDEX={rank}",
+        "MLP_WORKER_0_HOST=g1",
+        "MLP_WORKER_0_PORT=29500",
+        *variables,
+    )
+    return lab.start(f"g{rank + 1}", "env", *given, "nodewise", "run", config, role="on")
+
+
+def test_two_jobs_on_the_same_hosts_with_the_same_port_both_train(lab):
+    jobs = [lab.tiny_run("first"), lab.tiny_run("second", parallel__pipeline=2)]
+    configs = list(map(lab.config, jobs))
+    for process in [_start(lab, config, rank) for rank in (1, 0) for config in configs]:
+        finish(process)
+    for folder in map(folder_of, jobs):
+        assert runs.column(folder, "step") == list(range(1, 13))
+        (segment,) = read_json(folder.provenance)["segments"]
+        assert [rank["host"] for rank in segment["ranks"]] == ["g1", "g2"]
+
+
+def test_a_node_that_never_joins_is_named_and_the_others_end_too(lab):
+    config = lab.config(lab.tiny_run("absent", cluster__nodes=3, cluster__join_timeout=15))
+    for process in [_start(lab, config, rank) for rank in (0, 1)]:
+        assert re.search(r"node 2 failed: it has not joined within 15 s", finish(process, 1))
+
+
+def test_a_node_count_that_is_not_the_platforms_is_refused(lab):
+    process = _start(
+        lab, lab.config(lab.tiny_run("count", cluster__nodes=1)), 0, "MLP_WORKER_NUM=2"
+    )
+    assert "MLP_WORKER_NUM is 2, but cluster.nodes is 1" in finish(process, 2)
