@@ -38,7 +38,7 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
     from nodewise.core.specs.run import RewardSpec
     from nodewise.data.rewards.scorer import Scorer
     from nodewise.data.samples import Question
-    from nodewise.trainer.methods.grpo.steps import Grpo
+    from nodewise.trainer.methods.grpo.steps import GrpoSteps
     from nodewise.trainer.methods.reference import Reference
     from nodewise.trainer.rollout.collect import Collector
     from nodewise.trainer.rollout.decoder import Decoder
@@ -57,7 +57,7 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
     ):
         model, sampling = trainer.model, Sampling(stops, grpo.temperature, grpo.top_k, grpo.top_p)
         decoder = Decoder(model, sampling, grpo.rollout_batch_size, config.train.cuda_graphs)
-        steps = Grpo(
+        steps = GrpoSteps(
             trainer,
             decoder,
             Collector(model, scorer, _tokenizer(work).decode),

@@ -18,7 +18,7 @@ from nodewise.models.layout import layout_of
 from nodewise.trainer import distributed
 from nodewise.trainer.methods.supervised import Supervised
 from nodewise.trainer.model.gpt import Model
-from nodewise.trainer.step import Trainer
+from nodewise.trainer.trainer import Trainer
 
 
 def config_of(**sections: Mapping[str, object]) -> Config:

@@ -9,7 +9,7 @@ from nodewise.models.layout import layout_of
 from nodewise.trainer import distributed
 from nodewise.trainer.methods.supervised import likelihood_loss
 from nodewise.trainer.model.gpt import Model
-from nodewise.trainer.step import Trainer
+from nodewise.trainer.trainer import Trainer
 from tests.support import reference, runs, tiny
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout

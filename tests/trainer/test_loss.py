@@ -11,7 +11,7 @@ from nodewise.trainer.methods.supervised import likelihood_loss
 from nodewise.trainer.model import head
 from nodewise.trainer.model.gpt import Model
 from nodewise.trainer.packing import padded
-from nodewise.trainer.step import Trainer
+from nodewise.trainer.trainer import Trainer
 from tests.support import runs
 from tests.support.ranks import RanksFailed, on_ranks
 

@@ -15,7 +15,7 @@ from nodewise.trainer.checkpointing.optimizer_shards import boxes
 from nodewise.trainer.checkpointing.saving import load_optimizer
 from nodewise.trainer.entrypoints.train import run_in_group
 from nodewise.trainer.model.gpt import Model
-from nodewise.trainer.step import Trainer
+from nodewise.trainer.trainer import Trainer
 from tests.support import runs
 from tests.support.needs import need
 from tests.support.ranks import RanksFailed, on_ranks

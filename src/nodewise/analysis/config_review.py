@@ -17,8 +17,7 @@ from nodewise.models.layout import bubble, layout_of
 
 def review(config: Config, model: Architecture | None) -> Iterator[Finding]:
     yield from _learning(config)
-    if config.train.method == "grpo":
-        yield from _sampling(config)
+    yield from config.method.review(config)
     yield from _cluster(config)
     for name, value in config.cluster.env.items():
         yield from network_findings(name, value)
@@ -31,7 +30,7 @@ def review(config: Config, model: Architecture | None) -> Iterator[Finding]:
 
 def _learning(config: Config) -> Iterator[Finding]:
     train = config.train
-    most, usual = (1e-4, "1e-6") if train.method == "grpo" else (1e-3, "1e-5")
+    most, usual = config.method.highest_lr, config.method.usual_lr
     if config.model.init == "pretrained" and train.lr > most:
         text = (
             f"a learning rate of {train.lr:g} wipes out what a pretrained model knows. Try {usual}."
@@ -46,30 +45,6 @@ def _learning(config: Config) -> Iterator[Finding]:
     if train.clip_grad == 0:
         text = "gradients are not clipped, so one bad batch can ruin the run. Use 1.0."
         yield Finding("warning", text, "train.clip_grad")
-
-
-def _sampling(config: Config) -> Iterator[Finding]:
-    grpo, devices = config.grpo, sum(config.cluster.ranks_per_node)
-    if not 0.8 <= grpo.repetition_penalty <= 1.5:
-        text = (
-            f"a repetition penalty of {grpo.repetition_penalty:g} decides which tokens may recur,"
-            " digits and spaces too, so answers are not the model's own. Use 1.0 to 1.1."
-        )
-        yield Finding("warning", text, "grpo.repetition_penalty")
-    if grpo.temperature < 0.3 or grpo.top_k == 1:
-        text = (
-            "a group's answers will be nearly alike, which leaves no signal. Sample at about 1.0."
-        )
-        yield Finding("warning", text, "grpo.top_k" if grpo.top_k == 1 else "grpo.temperature")
-    answers = config.train.global_batch_size * grpo.group_size / devices
-    if devices > 1 and answers < 128:
-        text = (
-            f"a device has only {answers:.3g} answers to generate, and generation lasts as long as"
-            " the longest answer, so more nodes hardly shorten it. Grow the batch with the nodes."
-        )
-        yield Finding(
-            "warning" if config.cluster.nodes > 1 else "info", text, "train.global_batch_size"
-        )
 
 
 def _cluster(config: Config) -> Iterator[Finding]:
@@ -88,7 +63,7 @@ def _cluster(config: Config) -> Iterator[Finding]:
 
 
 def _layout(config: Config, model: Architecture | None) -> Iterator[Finding]:
-    parallel, world = config.parallel, sum(config.cluster.ranks_per_node)
+    parallel, world = config.parallel, config.cluster.world_size
     share = config.samples_per_update * parallel.tensor * parallel.pipeline // world
     count = max(1, share // config.train.micro_batch_size)
     if (idle := bubble(parallel.pipeline, parallel.interleave, count)) >= WASTEFUL_BUBBLE:

@@ -78,7 +78,7 @@ def _assumptions(scenario: Scenario) -> Iterator[str]:
     hardware, cluster, lengths = scenario.hardware, scenario.config.cluster, scenario.lengths
     device, network = hardware.device, hardware.network
     yield (
-        f"{scenario.model.weights / 1e9:.3g}B weights on {sum(cluster.ranks_per_node):,} x"
+        f"{scenario.model.weights / 1e9:.3g}B weights on {cluster.world_size:,} x"
         f" {device.name}, with room for {capacity_gb(scenario):.1f} GiB each."
         + ("" if hardware.is_known else " The device is assumed; set cluster.device.")
         + (" For an accelerator, set cluster.device." if hardware.is_cpu else "")
@@ -88,10 +88,10 @@ def _assumptions(scenario: Scenario) -> Iterator[str]:
         origin = "from the config" if cluster.network_gb_per_s else origin
         origin = "measured" if network.is_measured else origin
         yield f"A node's network carries {network.bytes_per_s / 1e9:.3g} GB/s ({origin})."
-    what = "Prompts" if scenario.is_grpo else "Samples"
+    what = "Prompts" if scenario.config.rollouts else "Samples"
     how = "average" if lengths.is_known else "are assumed to fill data.max_length:"
     yield f"{what} {how} {lengths.mean:,.0f} tokens."
-    if scenario.is_grpo:
+    if scenario.config.rollouts:
         (mean, longest), how = scenario.answers, "" if lengths.answer else "are assumed to "
         yield f"Answers {how}average {mean:,.0f} tokens, the longest of a step {longest:,.0f}."
     if hardware.earlier_runs:

@@ -10,6 +10,7 @@ import typer
 
 from nodewise.core import hub
 from nodewise.core.config import loader
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.data import DataSpec, SourceSpec
 from nodewise.data.preprocessing.selection import source_rows
 from nodewise.data.preprocessing.tokenize_rows import Encoder, Example
@@ -35,9 +36,11 @@ def show_preview(configs: Sequence[Path], sets: Sequence[str], rows: int) -> Non
     quieten()
     run = resolve_inputs(config)
     encoder = Encoder(run.train_data)
-    is_grpo = config.train.method == "grpo"
+    are_prompts = config.method.rows is RowKind.PROMPTS
     _say(
-        "Prompts, which the model continues." if is_grpo else f"Trained tokens are {_marked('so')}."
+        "Prompts, which the model continues."
+        if are_prompts
+        else f"Trained tokens are {_marked('so')}."
     )
     sides = {"data.train": run.train_data} | (
         {"data.valid": run.valid_data} if config.data.valid else {}

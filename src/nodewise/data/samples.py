@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nodewise.core.config.methods.base import RowKind
 from nodewise.data.indexed_dataset import IndexedReader
 from nodewise.data.summary import read_summary
 
@@ -28,14 +29,18 @@ class Question(NamedTuple):
 
 
 class Samples:
-    """For SFT a sample is a row. For pretraining it is a window on a source's documents, joined."""
+    """A sample is a row, or of text a window on a source's documents, joined end to end."""
 
     def __init__(self, entry: Path) -> None:
         self._entry = entry
         self.summary = read_summary(entry)
         self._tokens = IndexedReader(entry / "tokens")
-        self._masks = IndexedReader(entry / "mask") if self.summary.method != "pretrain" else None
-        self._columns = IndexedReader(entry / "columns") if self.summary.method == "grpo" else None
+        self._masks = (
+            IndexedReader(entry / "mask") if self.summary.row_kind is not RowKind.TEXT else None
+        )
+        self._columns = (
+            IndexedReader(entry / "columns") if self.summary.row_kind is RowKind.PROMPTS else None
+        )
         # Where each source starts, in samples and in tokens.
         self._firsts = list(itertools.accumulate(self.summary.source_samples, initial=0))
         self._edges = [0, *itertools.accumulate(self.summary.sources or [self.summary.tokens])]
@@ -61,7 +66,7 @@ class Samples:
         return Sample(ids[:-1], np.where(mask[1:end], ids[1:], IGNORE))
 
     def question(self, number: int) -> Question:
-        """In GRPO a row is a prompt. Any tokens after it are the reference, for the loss."""
+        """Of a row that is a prompt. Any tokens after it are the reference, for the loss."""
         assert self._masks and self._columns
         prompt = self._tokens[number][self._masks[number] == 0].tolist()
         own = json.loads(self._columns[number].tobytes())

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from nodewise.core.config.sections.train import Method
+from nodewise.core.config.methods.base import RowKind
+from nodewise.core.config.methods.registry import METHODS, MethodName
 from nodewise.errors import UserError
 
 FILE = "summary.json"
@@ -16,7 +17,7 @@ TOKENIZER = "tokenizer"
 
 @dataclass
 class DataSummary:
-    method: Method
+    method: MethodName
     max_length: int
     format_version: int = 1
     rows: int = 0
@@ -30,9 +31,9 @@ class DataSummary:
     empty_questions: int = 0
     empty_answers: int = 0
     unended_documents: int = 0
-    # In a blend, the rows that each source has kept. In pretraining, its tokens.
+    # In a blend, the rows that each source has kept. Of text, its tokens.
     sources: list[int] = field(default_factory=list)
-    # In GRPO, every field that some row has.
+    # Of prompts, every field that some row has.
     columns: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
     tokens: int = 0
@@ -43,15 +44,19 @@ class DataSummary:
     special_ids: dict[str, int | None] = field(default_factory=dict)
 
     @property
+    def row_kind(self) -> RowKind:
+        return METHODS[self.method].rows
+
+    @property
     def size(self) -> int:
         """In the unit of `sources`."""
-        return self.tokens if self.method == "pretrain" else self.kept
+        return self.tokens if self.row_kind is RowKind.TEXT else self.kept
 
     @property
     def source_samples(self) -> list[int]:
         """Without weights, all the data is one source."""
         sizes = self.sources or [self.size]
-        if self.method == "pretrain":
+        if self.row_kind is RowKind.TEXT:
             return [math.ceil((tokens - 1) / self.max_length) for tokens in sizes]
         return sizes
 

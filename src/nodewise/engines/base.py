@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from nodewise.core.config.schema import KEYS, Config
+from nodewise.core.config.schema import KEYS, TRAINING_SECTIONS, Config
 from nodewise.core.specs.data import SourceSpec
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.run_folder import RunFolder
@@ -22,7 +22,6 @@ _OURS = (
     "parallel.auto",
     "model.revision",
 )
-_TRAINING = ("model.", "data.", "train.", "parallel.", "grpo.")
 
 
 @dataclass(frozen=True)
@@ -144,8 +143,7 @@ class Engine:
             yield "engine.args", f"engine.args: {trap}"
         known = self.keys(method)
         for key in filter(is_about_training, KEYS):
-            is_idle = key.startswith("grpo.") and method != "grpo"
-            if key not in known and not is_idle and _is_changed(config, key):
+            if key not in known and not config.is_idle(key) and _is_changed(config, key):
                 text = (
                     f"{key} has no counterpart in the {self.name} engine. Leave it out, and give"
                     f" {self.package}'s own argument under engine.args."
@@ -171,7 +169,7 @@ class Engine:
 
 
 def is_about_training(key: str) -> bool:
-    return key.startswith(_TRAINING)
+    return key.partition(".")[0] in TRAINING_SECTIONS
 
 
 def given_in(config: Config) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from nodewise.core.config.finding import Finding, Severity
 from nodewise.core.config.loader import FILL_IN, check_value
+from nodewise.core.config.methods.base import Method
+from nodewise.core.config.methods.registry import METHODS
 from nodewise.core.specs.architecture import Architecture
 from nodewise.engines.arguments import Arguments
 from nodewise.errors import UserError
@@ -36,6 +38,11 @@ class Draft:
         # Words of the command that may stand for any flags.
         self.gaps: list[str] = []
         self._read: list[str] = []
+
+    @property
+    def method(self) -> Method:
+        """Once `train.method` has been derived."""
+        return METHODS[self.values["train.method"]]
 
     def get(self, *names: str, default: Any = _REQUIRED) -> Any:
         """The first that is given. Call it within `derive`, which catches what it raises."""

@@ -5,6 +5,7 @@ import math
 import shlex
 from pathlib import Path
 
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import Handover, TrainTask
 from nodewise.core.storage.files import write_text
@@ -30,7 +31,7 @@ def check_layout(run: RunSpec) -> str:
     if config.train.steps is None:
         _check_epochs(run)
     _handover(Start(run, steps=config.train.steps or 1, last=config.train.steps or 1))
-    ranks, micro = sum(config.cluster.ranks_per_node), config.train.micro_batch_size
+    ranks, micro = config.cluster.world_size, config.train.micro_batch_size
     return f"{config.train.engine} on {ranks} device(s), micro-batch {micro}"
 
 
@@ -58,7 +59,7 @@ def steps_of_epochs(run: RunSpec) -> int:
     """As these trainers count: a step stays within its epoch, and GRPO drops a short last one."""
     train, rows, split = run.config.train, _all_rows(run), float(split_off(run.config))
     batches = (rows - (split if split >= 1 else int(split * rows))) / train.global_batch_size
-    each = math.floor(batches) if train.method == "grpo" else math.ceil(batches)
+    each = math.floor(batches) if run.config.method.generates else math.ceil(batches)
     return max(1, math.ceil(round((train.epochs or 1) * each, 9)))
 
 
@@ -80,7 +81,7 @@ def _check_epochs(run: RunSpec) -> None:
     config, given = run.config, given_in(run.config)
     reasons = [f"engine.args has {name}" for name in _REGROUPING if given.get(name)]
     reasons += ["it reuses answers"] * (given.get("num_iterations", 1) != 1)
-    reasons += ["it pretrains"] * (config.train.method == "pretrain")
+    reasons += ["it pretrains"] * (config.method.rows is RowKind.TEXT)
     reasons += [f"of {f.path.name}" for f in run.train_data.files if not kind_of(f.path)]
     if reasons:
         raise UserError(

@@ -56,7 +56,7 @@ def tensor_sizes(model: Architecture) -> list[int]:
 def layout_of(config: Config, model: Architecture) -> Layout:
     """The config's layout, or an error that says which numbers would work."""
     parallel, train = config.parallel, config.train
-    world = sum(config.cluster.ranks_per_node)
+    world = config.cluster.world_size
     if parallel.tensor not in tensor_sizes(model):
         raise UserError(
             f"parallel.tensor is {parallel.tensor}, but it must divide the model's"
@@ -85,18 +85,19 @@ def layout_of(config: Config, model: Architecture) -> Layout:
 
 
 def check_batch(config: Config, data: int) -> None:
-    prompts, mini = config.train.global_batch_size, config.grpo.mini_batch_size
-    if config.train.method == "grpo" and mini and prompts % mini:
+    method, rows = config.method, config.train.global_batch_size
+    key = method.mini_batch_key
+    if key and (mini := config.value(key)) and rows % mini:
         raise UserError(
-            f"grpo.mini_batch_size is {mini}, but it must divide the {prompts} prompts of"
-            f" train.global_batch_size. Use {_any_of(divisors(prompts))}."
+            f"{key} is {mini}, but it must divide the {rows} {method.rows} of"
+            f" train.global_batch_size. Use {_any_of(divisors(rows))}."
         )
     parallel, micro = config.parallel, config.train.micro_batch_size
     samples = config.samples_per_update
-    key = "grpo.mini_batch_size" if config.updates_per_step > 1 else "train.global_batch_size"
+    key = key if key and config.updates_per_step > 1 else "train.global_batch_size"
     given = config.value(key)
     group = samples // given
-    what = f"{key} x grpo.group_size is {given} x {group}" if group > 1 else f"{key} is {given}"
+    what = f"{key} x {method.group_key} is {given} x {group}" if group > 1 else f"{key} is {given}"
 
     def nearest(multiple: int) -> str:
         unit = multiple // math.gcd(multiple, group)

@@ -3,32 +3,23 @@
 import logging
 import math
 import time
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from nodewise.cluster.agent import mailbox
 from nodewise.core.specs.tasks import TrainTask
-from nodewise.core.storage.files import append_line, last_lines
+from nodewise.core.storage.files import append_line
 from nodewise.core.storage.run_folder import RunFolder, headline
-from nodewise.data.rewards.zero_advantage import SILENT_STEPS, missing_signal
 from nodewise.errors import Diverged
 from nodewise.trainer.checkpointing.saving import Saver, load_optimizer
-from nodewise.trainer.step import Metrics, Trainer
+from nodewise.trainer.method_steps import Steps
+from nodewise.trainer.trainer import Metrics, Trainer
 
 log = logging.getLogger(__name__)
 
 
-class Method(NamedTuple):
-    """Where a step's batches come from and what their loss is; and how to validate."""
-
-    step: Callable[[int], Metrics]
-    validate: Callable[[], Metrics]
-
-
-def train(trainer: Trainer, method: Method, task: TrainTask) -> bool:
+def train(trainer: Trainer, method: Steps, task: TrainTask) -> bool:
     """The model holds the weights of step `task.done`. False if it was asked to stop early."""
     model, config, folder = trainer.model, task.run.config, RunFolder(task.run.folder)
     if task.done:
@@ -50,7 +41,8 @@ def train(trainer: Trainer, method: Method, task: TrainTask) -> bool:
         if config.eval.every and step % config.eval.every == 0:
             started = time.perf_counter()
             with trainer.optimizer.settled():
-                metrics |= {f"eval/{name}": value for name, value in method.validate().items()}
+                validated = method.validate(task.run)
+            metrics |= {f"eval/{name}": value for name, value in validated.items()}
             metrics["timing_s/testing"] = time.perf_counter() - started
         is_due = stops or step % config.train.save_every == 0
         saves = task.purpose == "run" if step == steps[-1] else is_due and task.purpose != "timing"
@@ -60,6 +52,8 @@ def train(trainer: Trainer, method: Method, task: TrainTask) -> bool:
             metrics["timing_s/save_checkpoint"] = time.perf_counter() - started
         # The line goes first: a resumed run never writes a step at or before its checkpoint.
         _record(folder, metrics, task.steps)
+        if dist.get_rank() == 0 and (why := method.warning(task.run, step)):
+            log.warning("Warning: %s.", why)
         if saves:
             saver.write(step)
         saver.check()
@@ -88,7 +82,3 @@ def _record(folder: RunFolder, metrics: Metrics, total: int) -> None:
         shown = (metrics[key] for key in ("train/grad_norm", "perf/tokens_per_s"))
         text = "step %d/%d  %s  grad norm %.3f  %.0f tok/s"
         log.info(text, metrics["step"], total, headline(metrics), *shown)
-        if metrics["step"] % SILENT_STEPS == 0 and (
-            why := missing_signal(last_lines(folder.metrics))
-        ):
-            log.warning("Warning: %s.", why)

@@ -4,7 +4,7 @@ import textwrap
 import psutil
 import pytest
 
-from nodewise.core.config.sections.grpo import Grpo
+from nodewise.core.config.methods.grpo import Grpo
 from nodewise.data.rewards.resolve import resolve_rewards
 from nodewise.data.rewards.scorer import Scorer
 from nodewise.data.rewards.zero_advantage import missing_signal

@@ -94,7 +94,7 @@ def observe_run(folder: RunFolder, name: str | None = None) -> Observation:
     cold = {start + 1 + n for start in {*starts, setup.after_step} for n in range(UNTIMED_STEPS)}
     warm = [step for step in steps if step["step"] not in cold]
     survey, config = read_json(folder.links), setup.config
-    devices = sum(config.cluster.ranks_per_node)
+    devices = config.cluster.world_size
     # `doctor` may have measured other nodes since.
     survey = survey if survey and len(survey["ranks"]) == devices else None
     settings = {key: config.value(key) for key in KEYS}

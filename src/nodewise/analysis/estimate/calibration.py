@@ -98,7 +98,7 @@ def _errors(scenario: Scenario, run: _Earlier) -> dict[str, float]:
     }
     if memory := _memory_error(scenario, predicted, run):
         errors["memory"] = memory
-    return errors | ({"gen": median("timing_s/gen") / seconds["gen"]} if scenario.is_grpo else {})
+    return errors | ({"gen": median("timing_s/gen") / seconds["gen"]} if "gen" in seconds else {})
 
 
 def _memory_error(scenario: Scenario, predicted: Prediction, run: _Earlier) -> float | None:
@@ -127,7 +127,8 @@ def _lengths(config: Config, given: Lengths | None, earlier: list[_Earlier]) -> 
 def _shape(config: Config) -> object:
     """What decides the lengths. A stored config has absolute paths, and a typed one may not."""
     files = [Path(source.path).name for source in config.data.train]
-    return files, config.train.method, config.data.max_length, config.grpo.max_new_tokens
+    answer = config.rollouts and config.rollouts.max_new_tokens
+    return files, config.train.method, config.data.max_length, answer
 
 
 def _earlier_runs(config: Config) -> Iterator[_Earlier]:

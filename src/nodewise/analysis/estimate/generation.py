@@ -1,18 +1,15 @@
-"""GRPO's seconds outside its updates: generating, and the passes that take no gradient."""
+"""The seconds that a step spends on generating its answers."""
 
 from nodewise.analysis.estimate.memory import kv_bytes_per_token
 from nodewise.analysis.estimate.rates import Rates
-from nodewise.analysis.estimate.scenario import Scenario, Stage
-from nodewise.analysis.estimate.timing import Pass, all_reduce
+from nodewise.analysis.estimate.scenario import Scenario
+from nodewise.analysis.estimate.timing import all_reduce
 from nodewise.models.layout import Layout
 
 # A layer's kernels for one token, replayed from a graph. Fitted on an H100.
 _LAYER_S = 40e-6
 # What sampling reads and writes for each logit.
 _SAMPLING_BYTES = 10
-_HOST_BYTES_PER_S = 20e9
-# Every rank works out the advantage of every answer.
-_ADVANTAGE_S = 1e-4
 
 
 def generation_seconds(scenario: Scenario, layout: Layout, slots: int) -> float:
@@ -21,7 +18,7 @@ def generation_seconds(scenario: Scenario, layout: Layout, slots: int) -> float:
     model, config, rates = scenario.model, scenario.config, Rates.of(scenario)
     layers, (mean, longest) = model.num_hidden_layers, scenario.answers
     prompts = config.train.global_batch_size / layout.data
-    answers = prompts * config.grpo.group_size
+    answers = config.samples_per_update * config.updates_per_step / layout.data
     weights = (layers * model.layer_weights + model.vocab_size * model.hidden_size) / layout.tensor
 
     has_graphs = config.train.cuda_graphs and not scenario.hardware.is_cpu
@@ -40,19 +37,3 @@ def generation_seconds(scenario: Scenario, layout: Layout, slots: int) -> float:
     tokens = answers * mean * (product + read / rates.memory)
     prefill = max(1, prompts) * scenario.lengths.mean * product
     return scenario.hardware.generation_factor * (steps * step + tokens + prefill)
-
-
-def look_ahead_seconds(
-    scenario: Scenario, layout: Layout, stages: list[Stage], passes: list[Pass]
-) -> dict[str, float]:
-    grpo, updates = scenario.config.grpo, scenario.config.updates_per_step
-    forward = [own.forward + own.tensor_traffic * 2 / 3 for own in passes]
-    # With no backward pass to wait for, each stage takes the next micro-batch at once.
-    update = (layout.micro_batches - 1) * max(forward) + sum(forward)
-    fetched = scenario.element * max(stage.trained_weights for stage in stages)
-    reference = updates * update + grpo.offload_reference * fetched / _HOST_BYTES_PER_S
-    return {
-        "adv": _ADVANTAGE_S * updates * scenario.config.samples_per_update,
-        "ref": reference if grpo.kl_coef else 0,
-        "old_log_prob": (updates - 1) * update,
-    }

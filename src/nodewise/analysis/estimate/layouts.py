@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nodewise.analysis.estimate.generation import generation_seconds, look_ahead_seconds
+from nodewise.analysis.estimate.generation import generation_seconds
 from nodewise.analysis.estimate.memory import Memory, capacity_gb, predict_memory
 from nodewise.analysis.estimate.scenario import Scenario, stages_of
-from nodewise.analysis.estimate.timing import passes_of, update_seconds
+from nodewise.analysis.estimate.timing import extra_seconds, passes_of, update_seconds
 from nodewise.core.config.schema import Config
 from nodewise.models.layout import Layout, divisors, layout_of, tensor_sizes
 
@@ -50,9 +50,9 @@ def predict(scenario: Scenario) -> Prediction:
     passes = passes_of(scenario, layout, stages, memory.uses_graphs)
     update = update_seconds(scenario, layout, stages, passes)
     seconds = {part: config.updates_per_step * each for part, each in update.items()}
-    if scenario.is_grpo:
+    if config.rollouts:
         seconds["gen"] = generation_seconds(scenario, layout, memory.slots)
-        seconds |= look_ahead_seconds(scenario, layout, stages, passes)
+    seconds |= extra_seconds(scenario, layout, stages, passes)
     fits, speed = (
         memory.total <= capacity_gb(scenario),
         scenario.tokens_per_step / sum(seconds.values()),
@@ -68,7 +68,7 @@ def every_layout(scenario: Scenario) -> list[Prediction]:
 
 def _valid_configs(scenario: Scenario) -> Iterator[Config]:
     config, layers = scenario.config, scenario.model.num_hidden_layers
-    world, samples = sum(config.cluster.ranks_per_node), config.samples_per_update
+    world, samples = config.cluster.world_size, config.samples_per_update
     for tensor, pipeline in itertools.product(tensor_sizes(scenario.model), divisors(world)):
         data, rest = divmod(world, tensor * pipeline)
         if rest or pipeline > layers or samples % data:

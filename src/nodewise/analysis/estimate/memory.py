@@ -31,7 +31,7 @@ class Memory:
 def capacity_gb(scenario: Scenario) -> float:
     """What is left for tensors after the driver's context, NCCL's buffers and fragmentation."""
     cluster, device = scenario.config.cluster, scenario.hardware.device
-    reserved = 0 if scenario.hardware.is_cpu else 1 if sum(cluster.ranks_per_node) == 1 else 2
+    reserved = 0 if scenario.hardware.is_cpu else 1 if cluster.world_size == 1 else 2
     return 0.98 * min(device.memory_gb - reserved, cluster.memory_limit_gb or device.memory_gb)
 
 
@@ -52,11 +52,11 @@ def predict_memory(scenario: Scenario, layout: Layout, stages: list[Stage]) -> M
         parts["graphs"] = min(_transients(scenario, layout, stages[0], tokens))
         parts["graphs"] += 0 if scenario.is_even else _SECOND_SHAPE * parts["activations"]
     slots, slot = 0, 0.0
-    if scenario.is_grpo:
+    if rollouts := scenario.config.rollouts:
         at_rest = max(states, key=lambda state: sum(state.values()))
         slot = _slot_bytes(scenario, layout, stages)
         slots = min(
-            scenario.config.grpo.rollout_batch_size,
+            rollouts.rollout_batch_size,
             -(
                 -scenario.config.samples_per_update
                 * scenario.config.updates_per_step
@@ -91,18 +91,18 @@ def _fullest_pack(scenario: Scenario) -> float:
     samples, train = scenario.samples, scenario.config.train
     count = train.micro_batch_size
     balanced = max(1.1 * count * samples.mean, (count - 1) * samples.mean + samples.longest)
-    # Answers grow as a model learns, so GRPO must have room for the longest.
-    is_tight = train.packing and (not scenario.is_grpo or scenario.lengths.answer)
+    # Answers grow as a model learns, so there must be room for the longest.
+    is_tight = train.packing and (not scenario.config.rollouts or scenario.lengths.answer)
     return min(count * samples.longest, balanced) if is_tight else count * samples.longest
 
 
 def _state(scenario: Scenario, layout: Layout, stage: Stage) -> dict[str, float]:
-    element, grpo, trained = scenario.element, scenario.config.grpo, stage.trained_weights
-    has_reference = scenario.is_grpo and grpo.kl_coef and not grpo.offload_reference
+    element, trained = scenario.element, stage.trained_weights
+    has_reference = scenario.extra_work.reference == "device"
     return {
         "weights": element * stage.weights,
         "gradients": 4 * trained,
-        # Adam's two moments, and under bf16 the master weights.
+        # Adam's two moments, and under bf16 the master weights. ZeRO-1 shards them.
         "optimizer": (8 if element == 4 else 12) * trained / layout.data,
         "reference": element * trained if has_reference else 0,
     }

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from nodewise.analysis.estimate.scenario import Lengths
-from nodewise.core.config.schema import Config
+from nodewise.core.config.methods.base import RowKind
+from nodewise.core.config.schema import TRAINING_SECTIONS, Config
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.files import last_lines, read_json, write_json
@@ -25,7 +26,7 @@ _CLUSTER_KEYS = {
     *("memory_limit_gb", "partition", "hosts", "launcher", "sbatch_args"),
 }
 _KEPT: Any = {
-    **dict.fromkeys(("model", "data", "train", "parallel", "grpo", "eval"), True),
+    **dict.fromkeys((*TRAINING_SECTIONS, "eval"), True),
     "cluster": _CLUSTER_KEYS,
 }
 
@@ -54,8 +55,8 @@ class Setup(BaseModel):
             return None
 
     def lengths_in(self, steps: list[dict[str, Any]]) -> Lengths:
-        """With the answers that GRPO gave in these steps."""
-        if self.config.train.method != "grpo" or not steps:
+        """With the answers that the model gave in these steps."""
+        if not self.config.rollouts or not steps:
             return self.lengths
         keys = ("rollout/length", "rollout/max_length")
         mean, longest = (statistics.fmean(step[key] for step in steps) for key in keys)
@@ -79,11 +80,11 @@ def record_setup(run: RunSpec, done: int) -> None:
 
 def lengths_of(run: RunSpec) -> Lengths:
     """Of the tokenised data, if there is any yet."""
-    if run.config.train.method == "pretrain" or not run.train_data.entry.exists():
+    if run.train_data.row_kind is RowKind.TEXT or not run.train_data.entry.exists():
         return Lengths.full(run.config)
     samples = Samples(run.train_data.entry)
     numbers = range(0, len(samples), -(-len(samples) // _SAMPLES_READ))
-    if run.rewards:
+    if run.train_data.row_kind is RowKind.PROMPTS:
         sizes = [(len(samples.question(number).prompt), 0) for number in numbers]
     else:
         rows = map(samples.__getitem__, numbers)

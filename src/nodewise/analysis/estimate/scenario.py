@@ -1,9 +1,11 @@
 """What a prediction rests on: a model, its settings, its samples' lengths and the hardware."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from nodewise.core.config.devices import Device
+from nodewise.core.config.methods.base import ExtraWork, RowKind
 from nodewise.core.config.schema import Config
 from nodewise.core.specs.architecture import Architecture
 from nodewise.models.layout import Layout
@@ -13,7 +15,7 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Lengths:
-    """In tokens. In GRPO these are of the prompts, and the answers have fields of their own."""
+    """In tokens. Where rows are prompts these are theirs, and the answers have their own."""
 
     mean: float
     # The mean of the squares, which attention's work follows.
@@ -27,7 +29,7 @@ class Lengths:
     @classmethod
     def full(cls, config: Config) -> Self:
         length = config.data.max_length
-        return cls(length, length**2, length, length, is_known=config.train.method == "pretrain")
+        return cls(length, length**2, length, length, is_known=config.method.rows is RowKind.TEXT)
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,9 @@ class Scenario:
     def under(self, config: Config) -> Self:
         return replace(self, config=config)
 
-    @property
-    def is_grpo(self) -> bool:
-        return self.config.train.method == "grpo"
+    @cached_property
+    def extra_work(self) -> ExtraWork:
+        return self.config.method.extra_work(self.config)
 
     @property
     def element(self) -> int:
@@ -84,16 +86,16 @@ class Scenario:
 
     @property
     def answers(self) -> tuple[float, float]:
-        """GRPO's mean answer, and the longest of a step."""
-        most = self.config.grpo.max_new_tokens
+        """The mean answer that a step generates, and its longest."""
+        most = self.config.rollouts.max_new_tokens if self.config.rollouts else 0
         return min(most, self.lengths.answer or most / 2), self.lengths.longest_answer or most
 
-    @property
+    @cached_property
     def samples(self) -> Lengths:
-        """Of what the passes run on: in GRPO, a prompt with an answer."""
+        """Of what the passes run on: a row, with its answer if that is generated."""
         own = self.lengths
-        if self.is_grpo:
-            answer, longest = self.answers[0], own.longest + self.config.grpo.max_new_tokens
+        if rollouts := self.config.rollouts:
+            answer, longest = self.answers[0], own.longest + rollouts.max_new_tokens
             square = own.square + 2 * own.mean * answer + answer**2
             own = Lengths(own.mean + answer, square, longest, answer)
         if not self.config.train.packing and self.config.train.micro_batch_size > 1:
@@ -103,11 +105,11 @@ class Scenario:
 
     @property
     def is_even(self) -> bool:
-        return not self.is_grpo and self.lengths.mean == self.lengths.longest
+        return not self.config.rollouts and self.lengths.mean == self.lengths.longest
 
     @property
     def tokens_per_step(self) -> float:
-        mean = self.lengths.mean + (self.answers[0] if self.is_grpo else 0)
+        mean = self.lengths.mean + self.answers[0]
         return mean * self.config.samples_per_update * self.config.updates_per_step
 
     def link(self, size: int, stride: int) -> Link:

@@ -16,6 +16,7 @@ _BUCKET = 40e6
 _TILES = 256
 # Zeroing, the norm, AdamW, and the copy into the model's weights.
 _OPTIMIZER_BYTES = 34
+_HOST_BYTES_PER_S = 20e9
 
 
 class Pass(NamedTuple):
@@ -46,8 +47,8 @@ def passes_of(scenario: Scenario, layout: Layout, stages: list[Stage], graphs: b
     logits = layout.micro_batch_size * samples.targets * model.vocab_size / tensor
     head = 2 * logits * model.hidden_size / rates.matmul
     head += element * (2 * table + logits) / rates.memory
-    # GRPO computes its logits again for the backward pass. A frozen head takes no gradient.
-    head_back = head * (2 + scenario.is_grpo - bool(scenario.config.train.last_layers))
+    is_frozen = bool(scenario.config.train.last_layers)
+    head_back = head * (2 + scenario.extra_work.recomputes_logits - is_frozen)
 
     link = scenario.link(tensor, 1)
     reduce = all_reduce(tokens * model.hidden_size * element, tensor, link)
@@ -86,6 +87,24 @@ def update_seconds(
         "data_traffic": _shown_data_traffic(scenario, layout, stages, passes),
         "optimizer": optimizer * scenario.hardware.compute_factor,
     }
+
+
+def extra_seconds(
+    scenario: Scenario, layout: Layout, stages: list[Stage], passes: list[Pass]
+) -> dict[str, float]:
+    """What the method adds to a step besides generating, by phase."""
+    work, config = scenario.extra_work, scenario.config
+    samples = config.updates_per_step * config.samples_per_update
+    seconds = {phase: each * samples for phase, each in work.seconds_per_sample.items()}
+    if work.forward_passes:
+        forward = [own.forward + own.tensor_traffic * 2 / 3 for own in passes]
+        # With no backward pass to wait for, each stage takes the next micro-batch at once.
+        one_pass = (layout.micro_batches - 1) * max(forward) + sum(forward)
+        seconds |= {phase: count * one_pass for phase, count in work.forward_passes.items()}
+    if work.reference == "host":
+        fetched = scenario.element * max(stage.trained_weights for stage in stages)
+        seconds["ref"] = seconds.get("ref", 0) + fetched / _HOST_BYTES_PER_S
+    return seconds
 
 
 def data_traffic(scenario: Scenario, layout: Layout, stage: Stage) -> tuple[float, float]:

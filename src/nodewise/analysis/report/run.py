@@ -9,17 +9,10 @@ from nodewise.analysis.estimate.layouts import predict
 from nodewise.analysis.estimate.memory import may_record_graphs
 from nodewise.analysis.report import charts
 from nodewise.analysis.report.section import Section
+from nodewise.core.config.methods.registry import METHODS
 from nodewise.core.storage.files import read_json, read_lines
 from nodewise.core.storage.run_folder import RunFolder
 
-_CURVES = {
-    "reward/mean": "Reward",
-    "train/loss": "Training loss",
-    "eval/loss": "Validation loss",
-    "eval/accuracy": "Validation accuracy",
-    "rollout/length": "Answer length",
-    "perf/tokens_per_s": "Throughput",
-}
 # Where the trainer's clock counts the planner's parts.
 _TIMED_AS = {
     **dict.fromkeys(("bubble", "uneven_stages", "pipeline_traffic", "data_traffic"), "wait"),
@@ -48,7 +41,9 @@ def run_section(folder: RunFolder) -> Section:
         f"On held-out data, {', and '.join(moves)}." if moves else "It has not been evaluated."
     )
     figures = [
-        chart for key, title in _CURVES.items() for chart in charts.curves(title, key, {key: steps})
+        chart
+        for key, title in _curves(run.settings["train.method"]).items()
+        for chart in charts.curves(title, key, {key: steps})
     ]
     verdict = f"{len(steps):,} step(s) are done. {learned} {found.verdict}"
     notes = [*_pace(run), *found.sentences(), *found.caveats]
@@ -91,3 +86,10 @@ def _against_plan(run: Observation) -> Iterator[charts.Chart]:
     peak = {"peak": max(run.values("perf/max_memory_allocated_gb"))}
     bars = {"measured": peak, "predicted": planned.memory.parts}
     yield charts.stacked("Memory, predicted against measured", bars, "GiB")
+
+
+def _curves(method: str) -> dict[str, str]:
+    """The method's own come first. Another trainer may log those of other methods too."""
+    own_first = (METHODS[method], *METHODS.values())
+    learned = {key: title for each in own_first for key, title in each.metrics.items()}
+    return learned | {"perf/tokens_per_s": "Throughput"}

@@ -6,17 +6,19 @@ A default is part of the stored format: runs are identified by the keys that dif
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, create_model
 from pydantic.fields import FieldInfo
 
 from nodewise.core.config.fields import Effect, Location, Section, bookkeeping, result
+from nodewise.core.config.methods.base import Method, RowKind
+from nodewise.core.config.methods.registry import METHODS
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.config.sections.data import Data
 from nodewise.core.config.sections.evaluation import Eval
-from nodewise.core.config.sections.grpo import Grpo
 from nodewise.core.config.sections.model import Model
+from nodewise.core.config.sections.rollouts import Rollouts
 from nodewise.core.config.sections.studies import Scale, Sweep
 from nodewise.core.config.sections.train import Engine, Parallel, Train
 
@@ -41,7 +43,7 @@ class Tracking(Section):
     experiment: str = bookkeeping("nodewise", "The MLflow experiment.", min_length=1)
 
 
-class Config(Section):
+class _Training(Section):
     name: Annotated[str, AfterValidator(_valid_name)] = bookkeeping(
         "run", "Results go to `<results_dir>/<name>/`."
     )
@@ -56,7 +58,19 @@ class Config(Section):
     engine: Engine = Engine()
     parallel: Parallel = Parallel()
     cluster: Cluster = Cluster()
-    grpo: Grpo = Grpo()
+
+
+if TYPE_CHECKING:
+    _WithMethods = _Training
+else:
+    _WithMethods = create_model(
+        "_WithMethods",
+        __base__=_Training,
+        **{name: (m.section, m.section()) for name, m in METHODS.items() if m.section},
+    )
+
+
+class Config(_WithMethods):
     eval: Eval = Eval()
     sweep: Sweep = Sweep()
     scale: Scale = Scale()
@@ -67,21 +81,33 @@ class Config(Section):
         return self.cache_dir or self.results_dir / "cache"
 
     @property
+    def method(self) -> Method:
+        return METHODS[self.train.method]
+
+    @property
+    def rollouts(self) -> Rollouts | None:
+        """None unless the method trains on the model's own answers."""
+        return self.method.rollouts(self)
+
+    @property
     def updates_per_step(self) -> int:
-        mini = self.grpo.mini_batch_size if self.train.method == "grpo" else None
-        return max(1, self.train.global_batch_size // mini) if mini else 1
+        return self.method.updates_per_step(self)
 
     @property
     def samples_per_update(self) -> int:
-        group = self.grpo.group_size if self.train.method == "grpo" else 1
-        return self.train.global_batch_size * group // self.updates_per_step
+        return self.method.samples_per_update(self)
 
     @property
     def eval_tokens(self) -> int:
         """The longest answer that evaluation generates."""
-        usual = self.grpo.max_new_tokens if self.train.method == "grpo" else 256
+        usual = self.rollouts.max_new_tokens if self.rollouts else 256
         given = self.eval.max_new_tokens
-        return 0 if self.train.method == "pretrain" else usual if given is None else given
+        return 0 if self.method.rows is RowKind.TEXT else usual if given is None else given
+
+    def is_idle(self, key: str) -> bool:
+        """Whether the key is in the section of a method that this run does not use."""
+        section = key.partition(".")[0]
+        return section in METHODS and section != self.train.method
 
     def value(self, key: str) -> Any:
         found: Any = self
@@ -100,6 +126,8 @@ def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
 
 KEYS: dict[str, FieldInfo] = dict(_leaves(Config))
 SECTIONS = frozenset(key.partition(".")[0] for key in KEYS if "." in key)
+# The sections that say what to train and how. A new section is one of them unless it is named here.
+TRAINING_SECTIONS = SECTIONS - {"engine", "cluster", "eval", "sweep", "scale", "tracking"}
 
 
 def effect_of(key: str) -> Effect:
@@ -108,12 +136,12 @@ def effect_of(key: str) -> Effect:
     return effect
 
 
-def changed_results(config: Config, section: str) -> dict[str, Any]:
-    """The keys of a section that affect the result and are not at their default."""
+def changed_results(config: Config, *sections: str) -> dict[str, Any]:
+    """The `result` keys that differ from their defaults, in these sections or in all."""
     return {
         key: config.value(key)
         for key, field in KEYS.items()
-        if key.startswith(f"{section}.")
+        if (not sections or key.partition(".")[0] in sections)
         and effect_of(key) == "result"
         and config.value(key) != field.default
     }

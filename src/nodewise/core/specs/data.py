@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from nodewise.core.config.sections.train import Method
+from nodewise.core.config.methods.base import RowKind
+from nodewise.core.config.methods.registry import METHODS, MethodName
 from nodewise.core.specs.files import InputFile, Spec
 
 
@@ -52,13 +53,17 @@ class DataSpec(Spec):
     # Of a blend: each source's share of the samples, in whole numbers.
     weights: list[int]
     tokenizer: TokenizerSpec
-    method: Method
+    method: MethodName
     max_length: int
     rows: Rows
     valid_share: float
     # The most rows to take from a source.
     max_rows: int | None
     system_prompt: str | None
+
+    @property
+    def row_kind(self) -> RowKind:
+        return METHODS[self.method].rows
 
     @property
     def files(self) -> list[InputFile]:

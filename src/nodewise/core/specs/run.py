@@ -30,7 +30,7 @@ class RunSpec(Spec):
     model: ModelSpec
     train_data: DataSpec
     valid_data: DataSpec
-    # Empty unless the method is GRPO.
+    # Empty unless the method trains on the model's own answers.
     rewards: list[RewardSpec]
 
     @property

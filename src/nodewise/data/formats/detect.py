@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nodewise.core.config.column_names import CHATS
+from nodewise.core.config.methods.base import RowKind
 from nodewise.data.formats import cells
 from nodewise.data.formats.columns import Columns, Fields, Tags, fields_of
 from nodewise.data.formats.messages import chat_of, exchange, read_turns
@@ -27,23 +28,23 @@ class Format(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
-def rows_of(record: Record, method: str, columns: Columns, tags: Tags) -> list[Row]:
+def rows_of(record: Record, kind: RowKind, columns: Columns, tags: Tags) -> list[Row]:
     """One, unless the record is a very long document."""
     try:
-        row = _row(record, method, columns, tags)
+        row = _row(record, kind, columns, tags)
     except ValueError as error:
         cause = _WHOLE_TABLE if _is_whole_table(record.value) else error
         raise UserError(f"{record.where}: {cause}.") from None
-    if method != "pretrain" or not isinstance(row, Text) or len(row.text) <= _WHOLE_CHARACTERS:
+    if kind is not RowKind.TEXT or not isinstance(row, Text) or len(row.text) <= _WHOLE_CHARACTERS:
         return [row]
     parts = (row.text[n : n + PIECE_CHARACTERS] for n in range(0, len(row.text), PIECE_CHARACTERS))
     return [row._replace(text=piece, ends_document=is_last) for piece, is_last in pieces(parts)]
 
 
-def _row(record: Record, method: str, columns: Columns, tags: Tags) -> Chat | Text | Tokens:
+def _row(record: Record, kind: RowKind, columns: Columns, tags: Tags) -> Chat | Text | Tokens:
     where, value = record
     if isinstance(value, Text | Tokens):
-        if method != "pretrain":
+        if kind is not RowKind.TEXT:
             what = "plain text" if isinstance(value, Text) else "a .bin file"
             other = ", or name it .tsv if it is a table" * ("\t" in getattr(value, "text", ""))
             raise ValueError(f"{what} has no answers to learn. Set train.method: pretrain{other}")
@@ -51,15 +52,15 @@ def _row(record: Record, method: str, columns: Columns, tags: Tags) -> Chat | Te
     if not isinstance(value, dict):
         raise ValueError(f"a row must be an object with named fields, not {value!r:.40}")
     row, mapped = fields_of(value, columns)
-    if method == "grpo":
+    if kind is RowKind.PROMPTS:
         return read_prompt(where, row, value, mapped, tags)
     # A column that the user has named must not lose to a format that has no use for it.
     found = next((f for f in FORMATS if _fits(f, row, mapped)), None)
-    if "text" in row and mapped <= {"text"} and (method == "pretrain" or found is None):
+    if "text" in row and mapped <= {"text"} and (kind is RowKind.TEXT or found is None):
         return Text(where, cells.text(row["text"], "text"), unused=row.keys() - {"text"})
     if found is None:
-        raise ValueError(_no_format(row, method))
-    if method == "pretrain":
+        raise ValueError(_no_format(row, kind))
+    if kind is RowKind.TEXT:
         raise ValueError("pretraining needs a `text` column. For chats, set train.method: sft")
     return chat_of(where, found.turns(row, tags), row, {*found.needs, *found.optional})
 
@@ -81,17 +82,17 @@ def _fits(candidate: Format, row: Fields, mapped: set[str]) -> bool:
     return row.keys() >= needs and mapped <= {*needs, *candidate.optional, "system", "tools"}
 
 
-def _no_format(row: Fields, method: str) -> str:
+def _no_format(row: Fields, kind: RowKind) -> str:
     if {"chosen", "rejected"} <= row.keys():
         return "the row is a preference pair, which only another train.engine can learn from"
     names = ", ".join(f"{name:.40}" for name in list(row)[:_COLUMNS_LISTED]) or "(none)"
     if len(row) == 1 and isinstance(rows := next(iter(row.values())), list) and rows:
         names += " (if that holds the rows, save the list alone)"
-    for near in (f for f in FORMATS if method == "sft" and f.needs[0] in row):
+    for near in (f for f in FORMATS if kind is RowKind.CHATS and f.needs[0] in row):
         if lacking := [name for name in near.needs if name not in row]:
             names += f" (`{lacking[0]}` is missing)"
             break
-    example = "text: COLUMN" if method == "pretrain" else "question: COLUMN, answer: COLUMN"
+    example = "text: COLUMN" if kind is RowKind.TEXT else "question: COLUMN, answer: COLUMN"
     return (
         f"no known format has the columns {names}. Use messages; instruction + output; question +"
         " answer; or text, which a CSV file names in its first line. Or give your own names, as"

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.data import DataSpec
 from nodewise.core.storage.files import copy_files, write_json
 from nodewise.data import summary
@@ -27,7 +28,7 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 2**22
 def preprocess(spec: DataSpec, folder: Path) -> summary.DataSummary:
     parts, encoder = selected(spec), Encoder(spec)
     found = encoder.found
-    with _writing(spec.method, folder, encoder.dtype) as write, ThreadPoolExecutor(1) as thread:
+    with _writing(spec.row_kind, folder, encoder.dtype) as write, ThreadPoolExecutor(1) as thread:
         for number, rows in enumerate(parts):
             rows_before, size_before = found.rows, found.size
             encoder.start_document()
@@ -69,23 +70,23 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 @contextlib.contextmanager
-def _writing(method: str, folder: Path, dtype: Any) -> Iterator[Callable[[Example], None]]:
+def _writing(kind: RowKind, folder: Path, dtype: Any) -> Iterator[Callable[[Example], None]]:
     with contextlib.ExitStack() as stack:
         tokens = stack.enter_context(IndexedWriter(folder / "tokens", dtype))
-        if method != "pretrain":
+        if kind is not RowKind.TEXT:
             masks = stack.enter_context(IndexedWriter(folder / "mask", np.uint8))
-        if method == "grpo":
+        if kind is RowKind.PROMPTS:
             columns = stack.enter_context(IndexedWriter(folder / "columns", np.uint8))
-        if method == "sft":
+        if kind is RowKind.CHATS:
             answers = stack.enter_context((folder / "answers.jsonl").open("w"))
 
         def write(example: Example) -> None:
             tokens.add(example.ids, example.ends_document)
-            if method != "pretrain":
+            if kind is not RowKind.TEXT:
                 masks.add(example.mask)
-            if method == "grpo":
+            if kind is RowKind.PROMPTS:
                 columns.add(bytearray(json.dumps(example.columns, default=str).encode()))
-            if method == "sft":
+            if kind is RowKind.CHATS:
                 answers.write(json.dumps(example.answer) + "\n")
 
         yield write

@@ -69,7 +69,7 @@ def _rows(spec: DataSpec, source: SourceSpec, records: Iterator[Record]) -> Iter
     if source.refusal:
         raise UserError(source.refusal)
     for record in records:
-        for row in rows_of(record, spec.method, source.columns, source.tags):
+        for row in rows_of(record, spec.row_kind, source.columns, source.tags):
             if spec.system_prompt and isinstance(row, Chat):
                 row = row._replace(messages=with_system(row.messages, spec.system_prompt))
             yield row

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.data import DataSpec
 from nodewise.data.indexed_dataset import token_dtype
 from nodewise.data.preprocessing.chat_template import ChatTemplate, Rendered, check_length
@@ -20,12 +21,12 @@ _UNUSED_LISTED = 20
 
 class Example(NamedTuple):
     ids: NDArray[Any]
-    # 1 for each token that is trained. None in pretraining, where all are.
+    # 1 for each token that is trained. None for text, where all are.
     mask: NDArray[np.uint8] | None = None
     ends_document: bool = True
-    # In SFT, the first token and the text of the last answer, for evaluation.
+    # Of a chat, the first token and the text of the last answer, for evaluation.
     answer: tuple[int, str] | None = None
-    # In GRPO, what rewards get.
+    # Of a prompt, what rewards get.
     columns: Mapping[str, Any] | None = None
 
 
@@ -78,7 +79,7 @@ class Encoder:
             if isinstance(row, Text):
                 check_length(row.where, row.text)
             return row
-        is_prompt = self._spec.method == "grpo"
+        is_prompt = self._spec.row_kind is RowKind.PROMPTS
         rendered = self._template.render_prompt(row) if is_prompt else self._template.render(row)
         for name in rendered.flaws:
             setattr(self.found, name, getattr(self.found, name) + 1)
@@ -154,7 +155,7 @@ class Encoder:
                 raise UserError("the tokenizer has no eos_token to end a document with.")
             ids = [*ids, self._eos]
         self._starts_document = ends_document
-        if self._spec.method == "pretrain":
+        if self._spec.row_kind is RowKind.TEXT:
             return Example(self._array(ids), ends_document=ends_document)
         return self._sample(ids, np.ones(len(ids), dtype=np.uint8), None)
 

@@ -6,7 +6,7 @@ import tokenize
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nodewise.core.config.sections.grpo import Grpo
+from nodewise.core.config.sections.rollouts import Rollouts
 from nodewise.core.specs.run import RewardSpec
 from nodewise.data.rewards import graders
 from nodewise.data.rows import Chat, Row
@@ -15,7 +15,7 @@ from nodewise.errors import UserError, did_you_mean
 _ROWS_CHECKED = 2000
 
 
-def resolve_rewards(settings: Grpo) -> list[RewardSpec]:
+def resolve_rewards(settings: Rollouts) -> list[RewardSpec]:
     weights = settings.reward_weights or [1.0] * len(settings.rewards)
     rewards = [_resolve(*given) for given in zip(settings.rewards, weights, strict=True)]
     names = [reward.name for reward in rewards]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from nodewise.core.config.column_names import OPTIONAL
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.config.sections.data import Source
 from nodewise.data.formats.columns import MEDIA
 from nodewise.errors import UserError, did_you_mean
@@ -67,7 +68,7 @@ class Named:
             raise UserError(f"{self.index} gives {self.name} the file {path}, which is not there.")
         return Source(path=str(path))
 
-    def reading(self, method: str) -> dict[str, Any]:
+    def reading(self, kind: RowKind) -> dict[str, Any]:
         """As fields of a `SourceSpec`."""
         entry, name = self._checked(), f"{self.name} of {self.index}"
         given = {role: column for role, column in entry.columns.items() if column}
@@ -80,19 +81,19 @@ class Named:
         return {
             "name": name,
             "entry": self.entry,
-            "columns": _columns(entry, given, method),
+            "columns": _columns(entry, given, kind),
             "tags": {tag: word for tag, word in entry.tags.items() if word},
             "samples": entry.num_samples,
             "refusal": refusal or None,
         }
 
 
-def _columns(entry: _Entry, given: dict[str, str], method: str) -> dict[str, str | None]:
+def _columns(entry: _Entry, given: dict[str, str], kind: RowKind) -> dict[str, str | None]:
     """An entry that has `columns` names all that are read."""
     if not given:
         return {}
     names = (_ALPACA if entry.formatting == "alpaca" else _SHAREGPT) | _ANY
-    if given.keys() & _ALPACA.keys() == {"prompt"} and method != "grpo":
+    if given.keys() & _ALPACA.keys() == {"prompt"} and kind is not RowKind.PROMPTS:
         return {"text": given["prompt"]}
     mapped = {ours: given[its] for its, ours in names.items() if its in given}
     return dict.fromkeys(OPTIONAL) | mapped

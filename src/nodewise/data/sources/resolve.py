@@ -28,7 +28,7 @@ def resolve_source(key: str, source: Source, config: Config) -> tuple[Source, So
 def _named(source: Source, named: dataset_info.Named, config: Config) -> tuple[Source, SourceSpec]:
     if source.columns or source.subset:
         raise UserError(f"the columns and subset of {named.name} belong in {named.index}.")
-    reading = named.reading(config.train.method)
+    reading = named.reading(config.method.rows)
     if reading["refusal"] and config.train.engine == "mcore":
         raise UserError(reading["refusal"])
     place = named.place().model_copy(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.config.units import DAY_S
 from nodewise.engines.base import Rule, Start, by, fixed, nonzero, usual
 from nodewise.engines.config_draft import Draft, Unknowable, listed, pick
@@ -66,14 +67,14 @@ def read_trainer(draft: Draft, theirs: Mapping[str, Any], accumulation: Callable
     def batch() -> int:
         samples = draft.known("train.micro_batch_size") * accumulation() * draft.world
         samples //= get(_SHARING, default=1)
-        if draft.values["train.method"] != "grpo":
+        if not (key := draft.method.group_key):
             return int(samples)
-        prompts, rest = divmod(samples, group := draft.known("grpo.group_size"))
+        prompts, rest = divmod(samples, group := draft.known(key))
         if rest:
             raise Unknowable(f"a step's {samples} answers are no multiple of a group of {group}")
         return int(prompts)
 
-    if draft.values["train.method"] == "grpo":
+    if draft.method.generates:
         _read_grpo(draft, theirs)
     draft.derive("train.global_batch_size", batch)
     _review(draft)
@@ -161,7 +162,7 @@ def _review(draft: Draft) -> None:
         draft.differs(
             "warning", "fp16 overflows easily. nodewise trains in bf16.", "fp16", "torch_dtype"
         )
-    if draft.choice("packing") and draft.values["train.method"] == "sft":
+    if draft.choice("packing") and draft.method.rows is RowKind.CHATS:
         text = "there the batch counts packs, and here samples. Raise train.global_batch_size."
         draft.differs("warning", text, "packing")
     if "zero3" in str(draft.choice("deepspeed")).replace("_z3", "zero3"):
@@ -190,7 +191,7 @@ _BOOKKEEPING = """
 
 def _accumulation(start: Start) -> int:
     config = start.config
-    ranks, shared = sum(config.cluster.ranks_per_node), start.given.get(_SHARING) or 1
+    ranks, shared = config.cluster.world_size, start.given.get(_SHARING) or 1
     if not isinstance(shared, int) or ranks % shared:
         raise UserError(f"engine.args.{_SHARING} must divide the {ranks} ranks.")
     check_batch(config, replicas := ranks // shared)

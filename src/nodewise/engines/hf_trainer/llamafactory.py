@@ -36,7 +36,7 @@ def read(draft: Draft, command: str) -> None:
     draft.derive("train.method", lambda: method or "sft")
     if method is None:
         draft.lacks(f"{stage} training", "stage")
-    if method == "grpo":
+    if stage == "grpo":
         text = (
             "`stage grpo` exists only in forks of LLaMA-Factory, whose defaults are not known."
             " The mcore engine does GRPO; check the config's grpo section."
@@ -150,6 +150,7 @@ _FORMATS: list[tuple[set[str], dict[str, Any]]] = [
     *(({a, b}, {"columns": {"prompt": a, "response": b}}) for a, b in PAIRS),
     ({"text"}, {"columns": {"prompt": "text"}}),
 ]
+_STAGES = {"sft": "sft", "pretrain": "pt"}
 _RULES = arguments.RULES | {
     "model_name_or_path": fixed(lambda start: start.run.model.assets, "model.path"),
     "dataset_dir": fixed(_index, "data.train"),
@@ -159,7 +160,7 @@ _RULES = arguments.RULES | {
     # Or it would resume from a checkpoint that was never finished.
     "overwrite_output_dir": fixed(True),
     "media_dir": usual(lambda start: start.train_files[0].parent),
-    "stage": usual(lambda start: "pt" if start.config.train.method == "pretrain" else "sft"),
+    "stage": usual(lambda start: _STAGES[start.config.train.method]),
     "finetuning_type": by("train.last_layers", lambda layers: "freeze" if layers else "full"),
     "freeze_trainable_layers": by("train.last_layers"),
     "disable_gradient_checkpointing": by("parallel.recompute", lambda how: how == "none"),
@@ -173,7 +174,7 @@ ENGINE = Engine(
     package="LLaMA-Factory",
     entry=lambda _: "llamafactory.launcher",
     rules=lambda _: _RULES,
-    methods=("sft", "pretrain"),
+    methods=tuple(_STAGES),
     words=flag_words,
     checkpoint=arguments.CHECKPOINT,
     has_trained=True,

@@ -52,7 +52,7 @@ def read(draft: Draft, command: str) -> None:
         if given := get("gradient_accumulation_steps", default=None):
             return int(given)
         samples = draft.known("train.micro_batch_size") * draft.world
-        return 1 if method == "grpo" else math.ceil(16 / samples)
+        return 1 if draft.method.generates else math.ceil(16 / samples)
 
     read_trainer(draft, _USUAL | ({} if tuner == "full" else {"learning_rate": 1e-4}), accumulation)
     if not draft.choice("use_hf") and not str(draft.values["model.path"]).startswith(
@@ -175,7 +175,9 @@ _RULES = arguments.RULES | {
 _LOSSES = {"sequence": "grpo", "token": "dapo", "constant": "dr_grpo"}
 _GRPO = {
     "rlhf_type": fixed("grpo", "train.method"),
-    "num_generations": fixed(lambda start: start.config.grpo.group_size, "grpo.group_size"),
+    "num_generations": fixed(
+        lambda start: start.config.value("grpo.group_size"), "grpo.group_size"
+    ),
     "reward_funcs": usual(_reward_names, "grpo.rewards"),
     "external_plugins": usual(_reward_plugin, "grpo.rewards"),
     "reward_weights": by("grpo.reward_weights"),
@@ -194,21 +196,22 @@ _GRPO = {
     "max_resample_times": by("grpo.refill_rounds", nonzero),
     "overlong_filter": by("grpo.drop_truncated"),
 }
+# For each method that it has, its command and its arguments.
+_METHODS = {"sft": ("sft", _RULES), "pretrain": ("pt", _RULES), "grpo": ("rlhf", _RULES | _GRPO)}
 
 
 def _entry(start: Start) -> str:
     """With `rlhf_type` among the arguments, `sft` stands for DPO and the like."""
-    method = start.config.train.method
-    is_rlhf = method == "grpo" or "rlhf_type" in start.given
-    return f"swift.cli.{'rlhf' if is_rlhf else 'pt' if method == 'pretrain' else 'sft'}"
+    command = "rlhf" if "rlhf_type" in start.given else _METHODS[start.config.train.method][0]
+    return f"swift.cli.{command}"
 
 
 def _adopt(draft: Draft, command: str) -> dict[str, Any]:
     for older in draft.arguments.keys() & {"train_type", "sft_type"}:
         draft.arguments["tuner_type"] = draft.arguments.pop(older)
     draft.values.pop("grpo.rewards", None)
-    is_grpo = draft.values["train.method"] == "grpo"
-    more = {"reward_funcs": None} if is_grpo else {"rlhf_type": "dpo"} if command == "rlhf" else {}
+    kind = {"rlhf_type": "dpo"} if command == "rlhf" else {}
+    more = {"reward_funcs": None} if draft.method.generates else kind
     if "max_length" not in draft.arguments:
         del draft.values["data.max_length"]
     return draft.unsaid({"tuner_type": "lora", "max_length": None, **more})
@@ -219,8 +222,8 @@ ENGINE = Engine(
     name="swift",
     package="ms-swift",
     entry=_entry,
-    rules=lambda method: _RULES | _GRPO if method == "grpo" else _RULES,
-    methods=("sft", "pretrain", "grpo"),
+    rules=lambda method: _METHODS[method][1],
+    methods=tuple(_METHODS),
     words=flag_words,
     checkpoint=arguments.CHECKPOINT,
     has_trained=True,

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.architecture import Architecture, Rope
 from nodewise.engines.config_draft import Draft, Unknowable, listed
 
@@ -169,7 +170,7 @@ def read_sources(draft: Draft, *names: str) -> list[Any]:
     words = [word for text in listed(draft.text(*names)) for word in text.split()]
     is_weighted = len(words) % 2 == 0 and all(map(_WEIGHT.fullmatch, words[::2]))
     weights, paths = (words[::2], words[1::2]) if is_weighted else ([], words)
-    if draft.values["train.method"] != "sft":
+    if draft.method.rows is RowKind.TEXT:
         paths = [path if path.endswith(_TEXT) else f"{path}.bin" for path in paths]
     if len(weights) < 2:
         return paths

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.architecture import Architecture
 from nodewise.engines.base import Engine, Rule, Start, by, fixed, nonzero, plain, usual
 from nodewise.engines.config_draft import Draft, listed
@@ -30,8 +31,12 @@ def _flag(name: str, value: Any) -> list[str]:
     return [] if value is None or value is False else [f"--{plain(name).replace('_', '-')}", *words]
 
 
+def _reads_chats(start: Start) -> bool:
+    return start.config.method.rows is RowKind.CHATS
+
+
 def _prefixes(start: Start, files: list[Path]) -> list[Path] | None:
-    if start.config.train.method == "sft":
+    if _reads_chats(start):
         if odd := [path for path in files if path.suffix not in (".json", ".jsonl")]:
             raise UserError(f"{odd[0]}: Megatron-LM's SFT reads only JSON Lines.")
         return files or None
@@ -68,7 +73,7 @@ def _batch(start: Start) -> int:
     config = start.config
     split = config.parallel.tensor * config.parallel.pipeline
     split *= start.given.get("context_parallel_size", 1)
-    replicas, rest = divmod(sum(config.cluster.ranks_per_node), split)
+    replicas, rest = divmod(config.cluster.world_size, split)
     if rest:
         raise UserError(f"the model is split over {split} ranks, which must divide the cluster's.")
     check_batch(config, replicas)
@@ -76,7 +81,7 @@ def _batch(start: Start) -> int:
 
 
 def _tokenizer_type(start: Start) -> str:
-    if start.config.train.method != "sft":
+    if not _reads_chats(start):
         return "HuggingFaceTokenizer"
     if "sft_tokenizer_prompt_format" not in start.given:
         raise UserError("Megatron-LM's SFT needs engine.args.sft_tokenizer_prompt_format.")
@@ -197,7 +202,7 @@ _RULES = {
     ),
     "eval_interval": fixed(lambda start: start.config.eval.every or start.steps + 1, "eval.every"),
     "eval_iters": usual(lambda start: 10 if start.config.eval.every else 0),
-    "sft": usual(lambda start: start.config.train.method == "sft"),
+    "sft": usual(_reads_chats),
     "bf16": usual(
         lambda start: start.config.train.precision == "bf16" and not start.given.get("fp16")
     ),

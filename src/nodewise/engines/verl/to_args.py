@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.config.methods.grpo import Grpo, settings_of
 from nodewise.engines.base import Engine, Rule, Start, by, fixed, nonzero, usual
 from nodewise.engines.config_draft import Draft
 from nodewise.engines.hf_trainer.arguments import recomputes
@@ -65,8 +66,12 @@ def _devices(start: Start) -> int:
     return counts[0]
 
 
+def _grpo(start: Start) -> Grpo:
+    return settings_of(start.config)
+
+
 def _check_rewards(start: Start) -> None:
-    if start.config.grpo.rewards not in _GRADED:
+    if _grpo(start).rewards not in _GRADED:
         raise UserError(
             "grpo.rewards: verl picks its reward by each row's data_source. For another, set"
             " reward.custom_reward_function.path under engine.args."
@@ -114,7 +119,7 @@ _RULES = {
         lambda start: start.config.train.global_batch_size, "train.global_batch_size"
     ),
     f"{ACTOR}ppo_mini_batch_size": fixed(
-        lambda start: start.config.grpo.mini_batch_size or start.config.train.global_batch_size,
+        lambda start: _grpo(start).mini_batch_size or start.config.train.global_batch_size,
         "grpo.mini_batch_size",
     ),
     f"{ACTOR}ppo_micro_batch_size_per_gpu": fixed(_micro_batch, "train.micro_batch_size"),
@@ -161,7 +166,7 @@ _RULES = {
     f"{ROLLOUT}top_p": by("grpo.top_p"),
     f"{ACTOR}clip_ratio_low": by("grpo.clip_low"),
     f"{ACTOR}clip_ratio_high": usual(
-        lambda start: start.config.grpo.clip_high or start.config.grpo.clip_low, "grpo.clip_high"
+        lambda start: _grpo(start).clip_high or _grpo(start).clip_low, "grpo.clip_high"
     ),
     f"{ACTOR}use_kl_loss": by("grpo.kl_coef", bool),
     f"{ACTOR}kl_loss_coef": by("grpo.kl_coef", nonzero),

@@ -11,7 +11,7 @@ from nodewise.trainer.kernels.choose import kernels_for
 def run(task: DoctorTask) -> None:
     device = distributed.claim_device(task.run.config.cluster.accelerator)
     distributed.join_from_environment(device, task.run.config.cluster)
-    run, world = task.run, sum(task.run.config.cluster.ranks_per_node)
+    run, world = task.run, task.run.config.cluster.world_size
     # Another trainer forms groups of its own, so the one that is timed is of all ranks.
     everyone = Layout(1, 1, world, 1, False, 1, 1, ())
     distributed.arrange(layout_of(run.config, run.model.architecture) if run.is_mcore else everyone)

@@ -5,6 +5,7 @@ It is one launch, so the later stages wait in no queue and can spread the model 
 
 import gc
 import logging
+import pkgutil
 
 import torch
 import torch.distributed as dist
@@ -22,9 +23,9 @@ from nodewise.trainer.evaluation.evaluate import evaluate
 from nodewise.trainer.export.assets import write_assets
 from nodewise.trainer.export.verified_convert import export_model
 from nodewise.trainer.loop import train
-from nodewise.trainer.methods.registry import method_of
+from nodewise.trainer.method_steps import Steps
 from nodewise.trainer.model.gpt import Model
-from nodewise.trainer.step import Trainer
+from nodewise.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -83,5 +84,6 @@ def _train_and_evaluate(task: TrainTask, layout: Layout, device: torch.device) -
 
 def _train(model: Model, task: TrainTask) -> bool:
     trainer = Trainer(model, task.run.config, task.steps)
-    with method_of(trainer, task) as method:
+    steps: type[Steps] = pkgutil.resolve_name(task.run.config.method.trainer)
+    with steps.of_task(trainer, task) as method:
         return train(trainer, method, task)

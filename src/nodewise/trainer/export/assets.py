@@ -14,7 +14,7 @@ def stop_ids(run: RunSpec) -> list[int]:
     given = _generation_config(run).get("eos_token_id")
     own = given if isinstance(given, list) else [] if given is None else [given]
     trained = read_summary(run.train_data.entry).stop_ids
-    added = run.config.grpo.stop_ids if run.rewards else []
+    added = run.config.rollouts.stop_ids if run.config.rollouts else []
     return list(dict.fromkeys([*trained, *added, *([] if _has_new_tokenizer(run) else own)]))
 
 

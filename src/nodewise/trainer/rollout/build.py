@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
+from nodewise.core.config.sections.rollouts import Rollouts
 from nodewise.core.specs.run import RewardSpec, RunSpec
 from nodewise.data.preprocessing.tokenizer import load_tokenizer
 from nodewise.data.rewards.scorer import Scorer
@@ -16,16 +17,19 @@ from nodewise.trainer.rollout.interface import Generator, Sampling
 
 
 def generator_for(model: Model, run: RunSpec, batch_size: int, greedy: bool = False) -> Generator:
-    grpo, stops = run.config.grpo, tuple(stop_ids(run))
-    drawn = Sampling(stops, grpo.temperature, grpo.top_k, grpo.top_p, grpo.repetition_penalty)
-    sampling = Sampling(stops) if greedy else drawn
+    """A method that generates no answers of its own has no settings but greedy ones."""
+    stops, own = tuple(stop_ids(run)), None if greedy else run.config.rollouts
+    sampling = Sampling(stops)
+    if own:
+        sampling = Sampling(stops, own.temperature, own.top_k, own.top_p, own.repetition_penalty)
     return Decoder(model, sampling, batch_size, run.config.train.cuda_graphs)
 
 
 @contextlib.contextmanager
 def collecting(model: Model, run: RunSpec, rewards: Sequence[RewardSpec]) -> Iterator[Collector]:
     decode = load_tokenizer(run.valid_data.entry / TOKENIZER).backend_tokenizer.decode
-    settings = run.config.grpo
+    # Where only evaluation generates, the `grpo` keys for scoring hold for it too.
+    settings: Rollouts = run.config.rollouts or run.config.value("grpo")
     with contextlib.closing(
         Scorer(rewards, settings.reward_workers, settings.reward_timeout)
     ) as scorer:

@@ -84,8 +84,9 @@ def _for_mcore(run: RunSpec) -> RunSpec:
         **{f"train.{key}": getattr(theirs.train, key) for key in ("method", "precision")},
         "train.global_batch_size": sum(ranks),
         "parallel.tensor": tensor,
-        "grpo.max_new_tokens": theirs.grpo.max_new_tokens,
     }
+    if theirs.rollouts:
+        values[f"{theirs.method.name}.max_new_tokens"] = theirs.rollouts.max_new_tokens
     found = resolve_inputs(from_values(values), run.valid_data.sources)
     # The user's own as they were submitted, and ours with them.
     return found.model_copy(update={"train_data": found.valid_data, "rewards": run.rewards})

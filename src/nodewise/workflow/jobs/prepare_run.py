@@ -65,7 +65,7 @@ def claim(run: RunSpec) -> Claim:
         folders.point_tracker(folder.checkpoints, done)
     else:
         (folder.checkpoints / folders.TRACKER).unlink(missing_ok=True)
-    for path in [folder.metrics, *([folder.completions] if run.rewards else [])]:
+    for path in [folder.metrics, *([folder.completions] if run.config.rollouts else [])]:
         write_lines(path, [line for line in read_lines(path) if line["step"] <= done])
     state.save(folder)
     models: tuple[Literal["base", "trained"], ...] = ("base", "trained")

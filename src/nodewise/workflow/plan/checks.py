@@ -32,7 +32,8 @@ def check_inputs(run: RunSpec) -> None:
     config, model = run.config, run.model.architecture
     if unused := changed_results(config, "engine"):
         raise UserError(f"{next(iter(unused))} is for another trainer. Set train.engine to that.")
-    generated = max(config.eval_tokens, config.grpo.max_new_tokens if run.rewards else 0)
+    rollouts = config.rollouts
+    generated = max(config.eval_tokens, rollouts.max_new_tokens if rollouts else 0)
     if model.sliding_window and config.data.max_length + generated > model.sliding_window:
         raise UserError(
             f"the model attends within a sliding_window of {model.sliding_window} tokens, which"
@@ -43,8 +44,9 @@ def check_inputs(run: RunSpec) -> None:
             f"train.last_layers is {config.train.last_layers}, but the model has"
             f" {model.num_hidden_layers} layers. Leave it out to train them all."
         )
-    if run.rewards and max(config.grpo.stop_ids, default=0) >= model.vocab_size:
-        raise UserError(f"grpo.stop_ids must be below the model's vocab_size, {model.vocab_size}.")
+    if rollouts and max(rollouts.stop_ids, default=0) >= model.vocab_size:
+        key = f"{config.method.name}.stop_ids"
+        raise UserError(f"{key} must be below the model's vocab_size, {model.vocab_size}.")
     for data in (run.train_data, run.valid_data):
         for _, rows in _first_rows(data) if run.rewards else ():
             check_references(run.rewards, rows)
@@ -102,8 +104,8 @@ def input_warnings(run: RunSpec) -> Iterator[str]:
         yield f"the {run.config.train.engine} engine is experimental, and has never trained a model"
     if model and length > (trained := model.max_position_embeddings):
         yield f"data.max_length is {length}, beyond the {trained} positions the model was made for"
-    if not run.rewards and (ignored := changed_results(run.config, "grpo")):
-        yield f"{next(iter(ignored))} has no effect, as train.method is {run.config.train.method}"
+    if ignored := next(filter(run.config.is_idle, changed_results(run.config)), None):
+        yield f"{ignored} has no effect, as train.method is {run.config.train.method}"
     yield from run.model.warnings
     yield from source_warnings(run)
     for side, data in (("training", run.train_data), ("validation", run.valid_data)):

@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from nodewise.core.config.schema import changed_results
 from nodewise.core.specs.run import RunSpec
@@ -13,8 +14,11 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.summary import read_summary
 from nodewise.engines.registry import steps_of_epochs
 from nodewise.errors import UserError
+from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.decay_steps")
+# These have identities of their own.
+_AFTER_TRAINING = ("eval.", "sweep.")
 
 
 class RunState(BaseModel):
@@ -43,16 +47,23 @@ def read_state(folder: RunFolder) -> RunState | None:
 
 
 def training_identity(run: RunSpec) -> dict[str, Any]:
-    """All that decides the weights, but for how long the run is."""
-    settings = changed_results(run.config, "train") | changed_results(run.config, "engine")
-    if run.rewards:
-        settings |= changed_results(run.config, "grpo") | {"grpo.rewards": run.reward_identity}
-    return {
-        "the model": run.model.key,
-        "the training data": run.train_data.key,
-        "seed": run.config.seed,
-        **{key: value for key, value in settings.items() if key not in _LENGTH_KEYS},
+    """All that decides the weights, but for how long the run is.
+
+    Every key of the class `result` counts unless it is left out here, so a new section needs no
+    entry. A key at its default does not count, so a new key leaves stored runs as they are.
+    """
+    config = run.config
+    settings = {
+        key: to_jsonable_python(value)
+        for key, value in changed_results(config).items()
+        if key not in (*_LENGTH_KEYS, *KEYED_BY_CONTENT)
+        and not key.startswith(_AFTER_TRAINING)
+        and not config.is_idle(key)
     }
+    if run.rewards:
+        settings[f"{config.method.name}.rewards"] = run.reward_identity
+    inputs = {"the model": run.model.key, "the training data": run.train_data.key}
+    return inputs | {"seed": config.seed} | settings
 
 
 def evaluation_identity(run: RunSpec) -> str:

@@ -17,6 +17,16 @@ from nodewise.data.sources.resolve import resolve_source
 from nodewise.errors import UserError
 from nodewise.models.resolve import resolve_model, resolve_tokenizer
 
+# The keys that a model's or a data set's cache key stands for, which it does by content: a file
+# may move. Any other key of these sections enters a run's identity by its value.
+KEYED_BY_CONTENT = frozenset(
+    {
+        *("model.path", "model.config", "model.revision", "model.init", "model.tokenizer"),
+        *("data.train", "data.valid", "data.valid_share", "data.max_length", "data.max_rows"),
+        *("data.system_prompt", "data.chat_template"),
+    }
+)
+
 
 def resolve_inputs(config: Config, valid: list[SourceSpec] | None = None) -> RunSpec:
     """The config in the result has absolute paths and pinned revisions.
@@ -45,9 +55,10 @@ def _resolve(config: Config, valid: list[SourceSpec] | None) -> RunSpec:
         sources[key] = [spec for _, spec in found]
         pinned[key] = [source.model_dump(exclude_none=True) for source, _ in found] or None
     train, valid = sources["data.train"], valid or sources["data.valid"]
-    rewards = resolve_rewards(config.grpo) if config.train.method == "grpo" else []
+    rewards = resolve_rewards(config.rollouts) if config.rollouts else []
     if rewards:
-        pinned["grpo.rewards"] = [f"{r.file}:{r.name}" if r.file else r.name for r in rewards]
+        names = [f"{r.file}:{r.name}" if r.file else r.name for r in rewards]
+        pinned[f"{config.method.name}.rewards"] = names
     return RunSpec(
         rewards=rewards,
         config=with_values(config, pinned),

@@ -42,7 +42,9 @@ def plan_scale(run: RunSpec) -> ScaleSpec:
             "a platform's job cannot leave nodes out. Run once at each size, under a name each,"
             " and compare the runs with nodewise explain."
         )
-    keys = ["train.global_batch_size", *["grpo.mini_batch_size"] * (config.updates_per_step > 1)]
+    keys = ["train.global_batch_size"]
+    if config.updates_per_step > 1 and config.method.mini_batch_key:
+        keys.append(config.method.mini_batch_key)
 
     def point(nodes: int, share: int) -> Point:
         return {"cluster.nodes": nodes} | {

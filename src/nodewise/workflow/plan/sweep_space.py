@@ -8,6 +8,7 @@ from typing import Any
 from nodewise.analysis.estimate.layouts import RECOMPUTE
 from nodewise.analysis.study_records import Point
 from nodewise.core.config.loader import check_value, unknown_key, with_values
+from nodewise.core.config.methods.registry import METHODS
 from nodewise.core.config.schema import KEYS, Config, effect_of
 from nodewise.core.config.secrets import SECRET_NAME
 from nodewise.core.config.sections.studies import Range
@@ -17,6 +18,7 @@ from nodewise.core.storage.cache import fingerprint
 from nodewise.engines.registry import check_layout
 from nodewise.errors import UserError
 from nodewise.models.layout import divisors, tensor_sizes
+from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 
 Space = dict[str, list[Any] | Range]
 
@@ -85,12 +87,9 @@ class SweepSpec(Spec):
 
 
 def _affects_inputs(key: str) -> bool:
-    return key.startswith(("model.", "data.")) or key in (
-        "seed",
-        "train.method",
-        "grpo.rewards",
-        "grpo.reward_weights",
-    )
+    section, _, name = key.partition(".")
+    is_reward = section in METHODS and name in ("rewards", "reward_weights")
+    return section in ("model", "data") or key in ("seed", "train.method") or is_reward
 
 
 def _input_part(point: Mapping[str, Any]) -> Point:
@@ -144,7 +143,8 @@ def plan_sweep(run: RunSpec, resolve: Callable[[Config], RunSpec]) -> SweepSpec:
             " to throughput, train/loss or reward/mean."
         )
     if "reward/mean" in config.sweep.objectives and not run.rewards:
-        raise UserError("sweep.objective reward/mean needs train.method: grpo.")
+        scored = " or ".join(name for name, method in METHODS.items() if method.generates)
+        raise UserError(f"sweep.objective reward/mean needs train.method: {scored}.")
     inputs, variants = _input_part(lists), {}
     for values in itertools.product(*inputs.values()):
         part = dict(zip(inputs, values, strict=True))
@@ -184,7 +184,7 @@ def _every_layout(run: RunSpec) -> Space:
     if not run.is_mcore:
         return space
     model = run.model.architecture
-    world, layers = sum(config.cluster.ranks_per_node), model.num_hidden_layers
+    world, layers = config.cluster.world_size, model.num_hidden_layers
     space |= {
         "parallel.tensor": [size for size in tensor_sizes(model) if world % size == 0],
         "parallel.pipeline": (stages := divisors(math.gcd(layers, world))),
@@ -215,7 +215,7 @@ def identity_of(
             only_times and key.startswith(_NO_EFFECT_ON_SPEED)
         ):
             return False
-        return section != "model" and section != "data" and effect_of(key) != "bookkeeping"
+        return key not in KEYED_BY_CONTENT and effect_of(key) != "bookkeeping"
 
     settings = {
         key: repr(config.value(key))

@@ -134,7 +134,7 @@ class TrialRun:
     def _launch(self, task: TrainTask, watch: Callable[[], None] = lambda: None) -> None:
         job, trial, own = self._job, self._trial, RunFolder(task.run.folder)
         # A trial on fewer devices holds the others too.
-        devices, since = sum(job.plan.run.config.cluster.ranks_per_node), time.monotonic()
+        devices, since = job.plan.run.config.cluster.world_size, time.monotonic()
 
         def charge(at_least: float) -> None:
             nonlocal since

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
-from nodewise.core.config.sections.grpo import Grpo
+from nodewise.core.config.methods.grpo import Grpo
 from nodewise.data.samples import IGNORE, Question
 from nodewise.errors import UserError
 from nodewise.trainer.methods.grpo.advantages import advantages, experiences

@@ -146,6 +146,10 @@ class Cluster(Section):
         return self
 
     @property
+    def world_size(self) -> int:
+        return sum(self.ranks_per_node)
+
+    @property
     def ranks_per_node(self) -> list[int]:
         counts = self.devices_per_node
         return counts if isinstance(counts, list) else [counts] * self.nodes

@@ -10,9 +10,10 @@ from pydantic import (
 )
 
 from nodewise.core.config.fields import PathOrId, Section, bookkeeping, layout, result
+from nodewise.core.config.methods.registry import METHODS, MethodName
 from nodewise.core.config.secrets import SECRET_ARGUMENT
 
-Method = Literal["sft", "pretrain", "grpo"]
+_TAKES = ", ".join(f"`{name}` on {method.rows}" for name, method in METHODS.items())
 
 
 def _without_secrets(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -25,11 +26,13 @@ class Train(Section):
     engine: Literal["mcore", "swift", "llamafactory", "verl", "megatron-lm"] = result(
         "mcore", "The trainer."
     )
-    method: Method = result("sft", "`sft` on chats, `pretrain` on text, or `grpo` on prompts.")
+    method: MethodName = result("sft", f"What is learned: {_TAKES}.")
     steps: int | None = result(None, "Optimizer steps. Give this or `epochs`.", ge=1)
     epochs: float | None = result(None, "Passes over the data. Default: 1.", gt=0)
     global_batch_size: int = result(8, "Samples in a step, over all ranks; in GRPO, prompts.", ge=1)
-    micro_batch_size: int = layout(1, "Samples that a rank runs at once.", ge=1)
+    micro_batch_size: int = layout(
+        1, "Samples that a rank runs at once. Gradient accumulation makes up the step.", ge=1
+    )
     packing: bool = layout(True, "Join a micro-batch's samples end to end, with no padding.")
     cuda_graphs: bool = layout(
         True, "Replay training and decoding from CUDA graphs where launching would be the limit."
@@ -80,16 +83,23 @@ class Parallel(Section):
     auto: bool = layout(
         False, "Sweep the layouts, and train with the fastest. Or `parallel: auto`."
     )
-    tensor: int = layout(1, "Ranks that split each layer.", ge=1)
-    pipeline: int = layout(1, "Pipeline stages. The data parallel size is what remains.", ge=1)
-    sequence: bool = layout(True, "Split norms and residuals over the tensor ranks too.")
-    interleave: int = layout(1, "Model chunks on each stage; more shrink the bubble.", ge=1)
+    tensor: int = layout(1, "Tensor parallel: ranks that split each layer.", ge=1)
+    pipeline: int = layout(
+        1, "Pipeline stages, run as 1F1B. The rest is data parallel, with ZeRO-1.", ge=1
+    )
+    sequence: bool = layout(
+        True, "Sequence parallel: split norms and residuals over the tensor ranks too."
+    )
+    interleave: int = layout(
+        1, "Model chunks (virtual stages) on each stage; more shrink the bubble.", ge=1
+    )
     stage_layers: list[PositiveInt] | None = layout(
         None, "Layers in each stage (or chunk), in order. Default: equal shares."
     )
     recompute: Literal["none", "selective", "full"] = layout(
         "none",
-        "`selective` recomputes norms and SwiGLU in the backward pass; `full`, whole layers.",
+        "Activation (gradient) checkpointing: `selective` recomputes norms and SwiGLU in the"
+        " backward pass; `full`, whole layers.",
     )
     recompute_layers: int | None = layout(
         None, "How many layers of each stage (or chunk) recompute. Default: all.", ge=1

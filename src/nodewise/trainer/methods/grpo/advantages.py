@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nodewise.core.config.sections.grpo import Grpo
+from nodewise.core.config.methods.grpo import Grpo
 from nodewise.data.samples import IGNORE, Sample
 from nodewise.trainer.rollout.collect import Group
 from nodewise.trainer.rollout.statistics import has_signal

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nodewise.core.config.methods.grpo import settings_of
 from nodewise.models.flops import forward_flops, step_flops
 from nodewise.trainer.methods.grpo.advantages import Experience, experiences
 from nodewise.trainer.methods.grpo.loss import Objective
@@ -17,7 +18,7 @@ from nodewise.trainer.methods.reference import Reference
 from nodewise.trainer.model.head import Head
 from nodewise.trainer.packing import Pack, padded, round_up
 from nodewise.trainer.rollout.collect import Group
-from nodewise.trainer.step import Metrics, Trainer
+from nodewise.trainer.trainer import Metrics, Trainer
 
 _FILLER = Experience(padded(None, 1), 0.0, 0.0, np.zeros(0, dtype=np.float32))
 
@@ -41,7 +42,7 @@ class _Update(NamedTuple):
 class Learner:
     def __init__(self, trainer: Trainer, reference: Reference | None) -> None:
         self._trainer, self._model, self._reference = trainer, trainer.model, reference
-        self._settings = trainer.config.grpo
+        self._settings = settings_of(trainer.config)
 
     def learn(self, groups: Sequence[Group]) -> Learned:
         trainer, count = self._trainer, self._trainer.config.updates_per_step

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nodewise.core.config.sections.grpo import Grpo
+from nodewise.core.config.methods.grpo import Grpo
 from nodewise.trainer.methods.grpo.advantages import Experience
 
 # Beyond this a ratio is clipped or absurd anyway, and its exponential must stay finite.

@@ -1,23 +1,35 @@
 """A GRPO step: generate, score, learn."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 import torch.distributed as dist
 
-from nodewise.core.storage.files import append_line
+from nodewise.core.config.methods.grpo import settings_of
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.tasks import TrainTask
+from nodewise.core.storage.files import append_line, last_lines
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data.rewards.zero_advantage import SILENT_STEPS, missing_signal
 from nodewise.data.samples import Question
+from nodewise.models.checkpoints import folders
 from nodewise.models.flops import forward_flops
+from nodewise.trainer.evaluation.evaluate import evaluate
+from nodewise.trainer.method_steps import Steps
 from nodewise.trainer.methods.grpo.learner import Learner
 from nodewise.trainer.methods.reference import Reference
+from nodewise.trainer.methods.training_data import TrainingData
 from nodewise.trainer.rollout import statistics
+from nodewise.trainer.rollout.build import collecting, generator_for
 from nodewise.trainer.rollout.collect import Collected, Collector, Group
 from nodewise.trainer.rollout.interface import Generator
-from nodewise.trainer.step import Metrics, Trainer
+from nodewise.trainer.trainer import Metrics, Trainer
 
 
-class Grpo:
+class GrpoSteps(Steps):
     def __init__(
         self,
         trainer: Trainer,
@@ -28,9 +40,29 @@ class Grpo:
         completions: Path | None = None,
     ) -> None:
         """`questions_of` takes a step and its round. Sample answers go to `completions`."""
-        self._trainer, self._settings = trainer, trainer.config.grpo
+        self._trainer, self._settings = trainer, settings_of(trainer.config)
         self._generator, self._collector, self._questions_of = generator, collector, questions_of
         self._learner, self._completions = Learner(trainer, reference), completions
+
+    @classmethod
+    @contextlib.contextmanager
+    def of_task(cls, trainer: Trainer, task: TrainTask) -> Iterator[Self]:
+        run, model, settings = task.run, trainer.model, settings_of(trainer.config)
+        reference = None
+        if settings.kl_coef:
+            base = folders.weights_of(run.model.entry) if task.done else None
+            reference = Reference(model, base, settings.offload_reference)
+        generator = generator_for(model, run, settings.rollout_batch_size)
+        questions, completions = TrainingData(run).questions, RunFolder(run.folder).completions
+        with collecting(model, run, run.rewards) as collector:
+            yield cls(trainer, generator, collector, questions, reference, completions)
+
+    def validate(self, run: RunSpec) -> Metrics:
+        return evaluate(self._trainer.model, run).metrics
+
+    def warning(self, run: RunSpec, step: int) -> str | None:
+        is_due = step % SILENT_STEPS == 0
+        return missing_signal(last_lines(RunFolder(run.folder).metrics)) if is_due else None
 
     def step(self, step: int) -> Metrics:
         started, rewards = time.perf_counter(), self._collector.scorer.rewards

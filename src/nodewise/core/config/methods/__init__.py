@@ -1,0 +1,1 @@
+"""Training methods, as the config, the data and the planner know them. None imports torch."""

@@ -1,0 +1,112 @@
+"""GRPO: the model answers each prompt several times, and learns from the better answers."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import model_validator
+
+from nodewise.core.config.fields import bookkeeping, layout, result
+from nodewise.core.config.finding import Finding
+from nodewise.core.config.methods.base import ExtraWork, Method, RowKind
+from nodewise.core.config.sections.rollouts import Rollouts
+
+if TYPE_CHECKING:
+    from nodewise.core.config.schema import Config
+
+# Every rank works out the advantage of every answer.
+_ADVANTAGE_S = 1e-4
+
+
+class Grpo(Rollouts):
+    mini_batch_size: int | None = result(
+        None, "Prompts in each update of a step. Default: all, in one update.", ge=1
+    )
+    scale_advantages: bool = result(True, "Divide advantages by their group's deviation.")
+    loss_average: Literal["token", "sequence", "constant"] = result(
+        "token", "Divide by all tokens, by each answer's own, or by `max_new_tokens`."
+    )
+    ratio: Literal["token", "sequence"] = result("token", "What has a probability ratio to clip.")
+    clip_low: float = result(0.2, "The ratio is clipped below at 1 minus this.", gt=0, le=1)
+    clip_high: float | None = result(None, "And above at 1 plus this. Default: `clip_low`.", gt=0)
+    kl_coef: float = result(0.0, "The weight of the KL loss against the base model.", ge=0)
+    kl_type: Literal["low_var_kl", "k3", "kl", "abs", "mse"] = result(
+        "low_var_kl", "Its estimator."
+    )
+    offload_reference: bool = layout(False, "Keep the base model in host memory between uses.")
+    drop_uniform_groups: bool = result(False, "Leave groups of equal rewards out of the loss.")
+    refill_rounds: int = result(0, "Most rounds of new prompts to replace dropped groups.", ge=0)
+    drop_truncated: bool = result(False, "Leave answers that were cut off out of the loss.")
+    importance_correction: Literal["none", "token", "sequence"] = result(
+        "none", "Weigh the loss by the trainer's probability over the sampler's."
+    )
+    importance_cap: float = result(2.0, "The largest such weight.", ge=1)
+    log_every: int = bookkeeping(10, "Steps between logged sample answers; 0 for none.", ge=0)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.group_size < 2:
+            raise ValueError(
+                f"grpo.group_size is {self.group_size}, but an answer is judged against the others"
+                " to its prompt, so there must be at least 2; try 8"
+            )
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(
+                f"grpo.reward_weights must list {len(self.rewards)} number(s), one for each of"
+                " grpo.rewards"
+            )
+        if self.refill_rounds and not self.drop_uniform_groups:
+            raise ValueError("grpo.refill_rounds needs grpo.drop_uniform_groups: true")
+        return self
+
+
+class GrpoMethod(Method):
+    name = "grpo"
+    section = Grpo
+    rows = RowKind.PROMPTS
+    trainer = "nodewise.trainer.methods.grpo.steps:GrpoSteps"
+    mini_batch_key = "grpo.mini_batch_size"
+    group_key = "grpo.group_size"
+    metrics = {"reward/mean": "Reward", **Method.metrics, "rollout/length": "Answer length"}
+    usual_lr, highest_lr = "1e-6", 1e-4
+
+    def extra_work(self, config: "Config") -> ExtraWork:
+        grpo, updates = settings_of(config), self.updates_per_step(config)
+        return ExtraWork(
+            recomputes_logits=True,
+            reference=("host" if grpo.offload_reference else "device") if grpo.kl_coef else None,
+            # The first update of a step starts from the weights that sampled, so it needs no pass.
+            forward_passes={"ref": updates if grpo.kl_coef else 0, "old_log_prob": updates - 1},
+            seconds_per_sample={"adv": _ADVANTAGE_S},
+        )
+
+    def review(self, config: "Config") -> Iterator[Finding]:
+        grpo, devices = settings_of(config), config.cluster.world_size
+        if not 0.8 <= grpo.repetition_penalty <= 1.5:
+            text = (
+                f"a repetition penalty of {grpo.repetition_penalty:g} decides which tokens may"
+                " recur, digits and spaces too, so answers are not the model's own. Use 1.0 to 1.1."
+            )
+            yield Finding("warning", text, "grpo.repetition_penalty")
+        if grpo.temperature < 0.3 or grpo.top_k == 1:
+            text = (
+                "a group's answers will be nearly alike, which leaves no signal. Sample at"
+                " about 1.0."
+            )
+            yield Finding("warning", text, "grpo.top_k" if grpo.top_k == 1 else "grpo.temperature")
+        answers = config.train.global_batch_size * grpo.group_size / devices
+        if devices > 1 and answers < 128:
+            text = (
+                f"a device has only {answers:.3g} answers to generate, and generation lasts as"
+                " long as the longest answer, so more nodes hardly shorten it. Grow the batch with"
+                " the nodes."
+            )
+            yield Finding(
+                "warning" if config.cluster.nodes > 1 else "info", text, "train.global_batch_size"
+            )
+
+
+def settings_of(config: "Config") -> Grpo:
+    return config.value("grpo")
+
+
+METHOD = GrpoMethod()

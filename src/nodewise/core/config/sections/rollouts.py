@@ -1,0 +1,28 @@
+"""The keys of any method that trains on the model's own answers. Its section inherits them."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt
+
+from nodewise.core.config.fields import Lines, Section, bookkeeping, layout, result
+
+
+class Rollouts(Section):
+    group_size: int = result(8, "Answers sampled for each prompt.")
+    max_new_tokens: int = result(256, "The longest answer.", ge=1)
+    temperature: float = result(1.0, "Of sampling, and of the probabilities in the loss.", gt=0)
+    top_k: int = result(0, "Sample among this many likeliest tokens; 0 for all.", ge=0)
+    top_p: float = result(1.0, "Sample among the likeliest tokens with this mass.", gt=0, le=1)
+    repetition_penalty: float = result(1.0, "On tokens of the prompt and the answer so far.", gt=0)
+    stop_ids: list[NonNegativeInt] = result(
+        [], "Token ids that end an answer, besides the model's."
+    )
+    rewards: Annotated[Lines, Field(min_length=1)] = result(
+        ["gsm8k"], "`gsm8k`, `math`, `match`, `format`, or `file.py:function`."
+    )
+    reward_weights: list[float] | None = result(None, "One for each reward. Default: 1 each.")
+    reward_timeout: float = bookkeeping(10.0, "Seconds that scoring one answer may take.", gt=0)
+    reward_workers: int = layout(2, "Scoring processes of each data parallel replica.", ge=1)
+    rollout_batch_size: int = layout(
+        256, "Most answers that a replica generates at once; fewer if memory is short.", ge=1
+    )

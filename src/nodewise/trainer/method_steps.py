@@ -1,0 +1,28 @@
+"""The trainer half of a method: all that the training loop needs of one."""
+
+import abc
+from contextlib import AbstractContextManager
+from typing import Self
+
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.tasks import TrainTask
+from nodewise.trainer.trainer import Metrics, Trainer
+
+
+class Steps(abc.ABC):
+    @classmethod
+    @abc.abstractmethod
+    def of_task(cls, trainer: Trainer, task: TrainTask) -> AbstractContextManager[Self]:
+        """The steps that the task has left. The model holds the weights of step `task.done`."""
+
+    @abc.abstractmethod
+    def step(self, step: int) -> Metrics:
+        """Form the step's batches and update the weights. Every rank calls it; steps start at 1."""
+
+    @abc.abstractmethod
+    def validate(self, run: RunSpec) -> Metrics:
+        """Every `eval.every` steps. The loop records these under `eval/`."""
+
+    def warning(self, run: RunSpec, step: int) -> str | None:
+        """Why the run is not learning, if its recorded metrics show that. Only rank 0 asks."""
+        return None
