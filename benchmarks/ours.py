@@ -14,10 +14,10 @@ from benchmarks.workloads import MICRO_BATCHES, NO_TARGET, WARM_UP_STEPS, Measur
 from nodewise.core.config.schema import Config
 from nodewise.data.samples import IGNORE, Sample
 from nodewise.models.hf_config import read_architecture
-from nodewise.models.layout import layout_of
+from nodewise.models.valid_layouts import layout_of
 from nodewise.trainer import distributed
 from nodewise.trainer.methods.supervised import Supervised
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.backends import build_model, form_groups
 from nodewise.trainer.trainer import Trainer
 
 
@@ -30,8 +30,8 @@ def random_trainer(folder: Path, config: Config, steps: int) -> Iterator[Trainer
     architecture = read_architecture(folder / "config.json")
     device = distributed.claim_device("cuda" if torch.cuda.is_available() else "cpu")
     with distributed.alone(device):
-        distributed.arrange(layout := layout_of(config, architecture))
-        model = Model(architecture, layout, torch.bfloat16, device)
+        groups = form_groups(layout_of(config, architecture), device)
+        model = build_model(architecture, groups, torch.bfloat16, device)
         for name, weight in model.chunks[0].named_parameters():
             if "norm" not in name:
                 torch.nn.init.normal_(weight, std=architecture.initializer_range)

@@ -9,9 +9,10 @@ from nodewise.cluster.slurm.commands import Partition, device_count
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.specs.tasks import PreprocessTask
 from nodewise.errors import UserError
+from nodewise.models.costs import weight_count
 from nodewise.models.hf_config import read_architecture
 from nodewise.models.layout import Layout
-from nodewise.trainer import distributed
+from nodewise.trainer.model.backends import form_groups
 from nodewise.workflow.plan.code_snapshot import copy_code
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support import runs
@@ -73,7 +74,7 @@ def test_the_cause_comes_before_its_echoes_even_if_a_clock_says_otherwise(tmp_pa
 
 
 def _arrange_for_four(device):
-    distributed.arrange(Layout(1, 1, 4, 1, False, 1, 1, (4,)))
+    form_groups(Layout(data=4), device)
 
 
 def test_ranks_that_are_too_few_refuse_to_train_apart():
@@ -96,7 +97,7 @@ def test_ranks_that_are_too_few_refuse_to_train_apart():
 def test_a_request_that_could_never_start_is_refused(keys, message, tiny_model):
     model = read_architecture(tiny_model("llama") / "config.json")
     with pytest.raises(UserError, match=message):
-        resources.training_resources(Cluster(accelerator="cuda", **keys), model.weights, GPUS)
+        resources.training_resources(Cluster(accelerator="cuda", **keys), weight_count(model), GPUS)
 
 
 @pytest.mark.parametrize(

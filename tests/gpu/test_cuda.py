@@ -5,10 +5,7 @@ import torch
 from pytest import approx
 
 from nodewise.data.samples import Samples
-from nodewise.models.layout import layout_of
-from nodewise.trainer import distributed
 from nodewise.trainer.methods.supervised import likelihood_loss
-from nodewise.trainer.model.gpt import Model
 from nodewise.trainer.trainer import Trainer
 from tests.support import reference, runs, tiny
 from tests.support.ranks import on_ranks
@@ -110,10 +107,7 @@ def test_replayed_layers_give_the_gradients_and_losses_of_launched_ones(keys, on
 
 
 def _step_without_waiting(run, device):
-    arrangement = layout_of(run.config, run.model.architecture)
-    distributed.arrange(arrangement)
-    model = Model(run.model.architecture, arrangement, torch.bfloat16, device)
-    model.load(run.model.entry / "release")
+    model = runs.load_model(run, device)
     trainer, samples = Trainer(model, run.config, 10), Samples(run.train_data.entry)
     # Graphs are recorded in the second step, and that does wait.
     for mode in ("default", "default", "error"):

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
-from nodewise.models.families import FAMILIES
+from nodewise.models.families.registry import FAMILIES
 from nodewise.models.hf_config import IMPLEMENTED, read_architecture
 from nodewise.models.weight_map import huggingface_shapes
 from nodewise.trainer.export import verified_convert

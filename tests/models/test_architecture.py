@@ -3,7 +3,7 @@ import json
 import pytest
 
 from nodewise.errors import UserError
-from nodewise.models.flops import step_flops
+from nodewise.models.costs import step_flops
 from nodewise.models.hf_config import read_architecture
 from tests.models.against_transformers import assert_is_transformers_model
 from tests.support.needs import shared

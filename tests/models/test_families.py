@@ -5,7 +5,8 @@ import re
 import pytest
 
 from nodewise.errors import NodewiseError
-from nodewise.models.families import FAMILIES, Family
+from nodewise.models.families.base import Family
+from nodewise.models.families.registry import FAMILIES
 from nodewise.trainer import distributed
 from tests.models.against_transformers import check_config, check_conversion
 from tests.support import tiny

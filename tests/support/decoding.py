@@ -4,11 +4,9 @@ import random
 
 import torch
 
-from nodewise.models.layout import layout_of
-from nodewise.trainer import distributed
-from nodewise.trainer.model.gpt import Model
 from nodewise.trainer.rollout.decoder import Decoder
 from nodewise.trainer.rollout.interface import Request
+from tests.support.runs import load_model
 
 # So many that answers end at all sorts of lengths.
 STOPS = tuple(range(0, 263, 12))
@@ -20,18 +18,9 @@ def requests(prompts=7, each=3, tokens=20):
     return [Request(t, tokens, draw.getrandbits(56)) for t in texts for _ in range(each)]
 
 
-def load(run, device):
-    layout = layout_of(run.config, run.model.architecture)
-    distributed.arrange(layout)
-    dtype = torch.bfloat16 if run.config.train.precision == "bf16" else torch.float32
-    model = Model(run.model.architecture, layout, dtype, device)
-    model.load(run.model.entry / "release")
-    return model
-
-
 def decode(run, asked, settings, device):
     """For each setting, the answers in the order of the requests."""
-    model, found = load(run, device), []
+    model, found = load_model(run, device), []
     for sampling, batch_size in settings:
         decoder = Decoder(model, sampling, batch_size, run.config.train.cuda_graphs)
         # The first call leaves its graphs and a used cache behind.

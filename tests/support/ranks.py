@@ -45,6 +45,7 @@ def _rank(rank, folder, world, accelerator, function, arguments):
     import torch
 
     from nodewise.trainer import distributed
+    from nodewise.trainer.model.megatron import compat
 
     # With a host id each, NCCL lets the ranks share one GPU.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1")
@@ -52,6 +53,9 @@ def _rank(rank, folder, world, accelerator, function, arguments):
     torch.set_num_threads(1)
     try:
         device = distributed.claim_device(accelerator) if accelerator else torch.device("cpu")
+        if accelerator == "cpu":
+            # Some tests build a stock Megatron model.
+            compat.run_on_cpu()
         distributed.join(
             device, torch.distributed.FileStore(str(folder / "store"), world), rank, world
         )

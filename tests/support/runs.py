@@ -13,8 +13,10 @@ from nodewise.data.preprocessing.build import preprocess
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.convert import _unfuse, to_megatron
 from nodewise.models.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
+from nodewise.models.valid_layouts import layout_of
 from nodewise.models.weight_map import fused_tensors
 from nodewise.trainer.entrypoints.train import run_in_group
+from nodewise.trainer.model.backends import build_model, dtype_of, form_groups
 from nodewise.workflow.jobs.prepare_run import claim
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support.ranks import on_ranks
@@ -67,6 +69,14 @@ def train(values, stop_after=None, evaluate=False):
     cluster = run.config.cluster
     on_ranks(sum(cluster.ranks_per_node), run_in_group, task, accelerator=cluster.accelerator)
     return RunFolder(run.folder)
+
+
+def load_model(run, device):
+    """On a rank: its part of the run's base model."""
+    groups = form_groups(layout_of(run.config, run.model.architecture), device)
+    model = build_model(run.model.architecture, groups, dtype_of(run.config), device)
+    model.load(run.model.entry / "release")
+    return model
 
 
 def column(folder, name):

@@ -5,16 +5,14 @@ import inspect
 import pytest
 import torch
 
-from nodewise.trainer import compat
 from nodewise.trainer.entrypoints.train import run_in_group
+from nodewise.trainer.model.megatron import compat
 from tests.support import runs
 from tests.support.ranks import RanksFailed, on_ranks
 
 
 def _train_without(left_out, task, device):
-    for patch in compat.CPU_PATCHES:
-        if patch.__name__ != left_out:
-            patch()
+    compat.CPU_PATCHES[:] = [patch for patch in compat.CPU_PATCHES if patch.__name__ != left_out]
     run_in_group(task, device)
 
 

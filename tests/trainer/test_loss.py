@@ -4,12 +4,10 @@ import torch
 import torch.distributed as dist
 
 from nodewise.data.samples import Sample, Samples
-from nodewise.models.layout import Layout, layout_of
-from nodewise.trainer import distributed
+from nodewise.models.layout import Layout
 from nodewise.trainer.batches import make_batch
 from nodewise.trainer.methods.supervised import likelihood_loss
 from nodewise.trainer.model import head
-from nodewise.trainer.model.gpt import Model
 from nodewise.trainer.packing import padded
 from nodewise.trainer.trainer import Trainer
 from tests.support import runs
@@ -17,11 +15,7 @@ from tests.support.ranks import RanksFailed, on_ranks
 
 
 def _trainer(run, device):
-    arrangement = layout_of(run.config, run.model.architecture)
-    distributed.arrange(arrangement)
-    model = Model(run.model.architecture, arrangement, torch.float32, device)
-    model.load(run.model.entry / "release")
-    return Trainer(model, run.config, 10)
+    return Trainer(runs.load_model(run, device), run.config, 10)
 
 
 def _with_masked_rows(run, device):
@@ -32,7 +26,9 @@ def _with_masked_rows(run, device):
     def passes(rows):
         batch = trainer.batch(rows)
         trainer.optimizer.zero_gradients()
-        loss = trainer.forward_backward(batch.packs, likelihood_loss(batch.packs, batch.targets))
+        loss = trainer.schedule.forward_backward(
+            batch.packs, likelihood_loss(batch.packs, batch.targets)
+        )
         return loss, [weight.main_grad.clone() for weight in model.chunks[0].parameters()]
 
     torch.testing.assert_close(passes(real + masked), passes(real))
@@ -127,7 +123,7 @@ def test_ranks_and_micro_batches_get_every_sample_once_and_even_tokens():
     samples = [Sample(np.full(n, number), np.full(n, number)) for number, n in enumerate(lengths)]
     layout = Layout(1, 1, 4, 1, False, 8, 8, (4,))
     packs = [pack for rank in range(4) for pack in make_batch(samples, layout, rank, int).packs]
-    assert np.array_equal(np.bincount(torch.cat([pack.ids for pack in packs])), lengths)
+    assert np.array_equal(np.bincount(torch.cat([pack.input_ids for pack in packs])), lengths)
     assert {len(pack.lengths) for pack in packs} == {8}
     assert max(map(len, packs)) < 1.05 * min(map(len, packs))
-    assert packs[0].positions.tolist() == [at for n in packs[0].lengths for at in range(n)]
+    assert packs[0].position_ids.tolist() == [at for n in packs[0].lengths for at in range(n)]

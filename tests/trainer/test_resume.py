@@ -9,12 +9,9 @@ from safetensors.torch import load_file
 
 from nodewise.cluster.agent import mailbox
 from nodewise.models.checkpoints import folders
-from nodewise.models.layout import layout_of
-from nodewise.trainer import distributed
-from nodewise.trainer.checkpointing.optimizer_shards import boxes
-from nodewise.trainer.checkpointing.saving import load_optimizer
 from nodewise.trainer.entrypoints.train import run_in_group
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.megatron.checkpoint import sharded_weights
+from nodewise.trainer.model.megatron.optimizer_shards import boxes
 from nodewise.trainer.trainer import Trainer
 from tests.support import runs
 from tests.support.needs import need
@@ -133,15 +130,13 @@ def test_a_full_disk_is_named_and_loses_nothing_that_was_saved(values, small_dis
 def _save_as_megatron_does(run, target, device):
     from megatron.core import dist_checkpointing
 
-    arrangement = layout_of(run.config, run.model.architecture)
-    distributed.arrange(arrangement)
-    model = Model(run.model.architecture, arrangement, torch.bfloat16, device)
+    model = runs.load_model(run, device)
     root = run.folder / "train" / "checkpoints"
     model.load(folders.weights_of(root))
     optimizer = Trainer(model, run.config, 10).optimizer
-    load_optimizer(model, optimizer, root, 3)
+    optimizer.load(folders.iteration_folder(root, 3), 3)
     metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
-    state = model.sharded_state()
+    state = sharded_weights(model.chunks)
     state["optimizer"] = optimizer._megatron.sharded_state_dict(state, metadata=metadata)
     dist_checkpointing.save(state, str(target))
 

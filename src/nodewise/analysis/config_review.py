@@ -12,7 +12,8 @@ from nodewise.core.config.units import DAY_S
 from nodewise.core.specs.architecture import Architecture
 from nodewise.engines.registry import ENGINES
 from nodewise.errors import UserError
-from nodewise.models.layout import bubble, layout_of
+from nodewise.models.layout import MODEL_PARALLEL, Layout
+from nodewise.models.valid_layouts import layout_of
 
 
 def review(config: Config, model: Architecture | None) -> Iterator[Finding]:
@@ -52,9 +53,7 @@ def _cluster(config: Config) -> Iterator[Finding]:
     if cluster.hang_timeout >= DAY_S:
         text = "a hang would hold the nodes for a day or more. Leave cluster.hang_timeout out."
         yield Finding("warning", text, "cluster.hang_timeout")
-    if cluster.nodes > 1 and any(
-        count % config.parallel.tensor for count in cluster.ranks_per_node
-    ):
+    if cluster.nodes > 1 and not _assumed(config).is_within_nodes("tensor", cluster.ranks_per_node):
         text = (
             "tensor parallel ranks lie on different nodes, so every layer waits for the network."
             " Make parallel.tensor divide a node's devices, and use pipeline stages across nodes."
@@ -62,19 +61,25 @@ def _cluster(config: Config) -> Iterator[Finding]:
         yield Finding("warning", text, "parallel.tensor")
 
 
+def _assumed(config: Config) -> Layout:
+    """These rules also serve configs whose model is unknown, or whose layout is not valid."""
+    parallel, micro = config.parallel, config.train.micro_batch_size
+    sizes = {dimension: getattr(parallel, dimension) for dimension in MODEL_PARALLEL}
+    world = config.cluster.world_size
+    return Layout.assumed(world, config.samples_per_update, micro, parallel.interleave, **sizes)
+
+
 def _layout(config: Config, model: Architecture | None) -> Iterator[Finding]:
-    parallel, world = config.parallel, config.cluster.world_size
-    share = config.samples_per_update * parallel.tensor * parallel.pipeline // world
-    count = max(1, share // config.train.micro_batch_size)
-    if (idle := bubble(parallel.pipeline, parallel.interleave, count)) >= WASTEFUL_BUBBLE:
+    layout = _assumed(config)
+    if layout.bubble >= WASTEFUL_BUBBLE:
         fix = (
             "Lower train.micro_batch_size or"
             if config.train.micro_batch_size > 1
             else "Raise train.global_batch_size, or lower"
         )
         text = (
-            f"{count} micro-batch(es) feed {parallel.pipeline} stages, so the pipeline bubble idles"
-            f" {idle:.0%} of the time. {fix} parallel.pipeline."
+            f"{layout.micro_batches} micro-batch(es) feed {layout.pipeline} stages, so the pipeline"
+            f" bubble idles {layout.bubble:.0%} of the time. {fix} parallel.pipeline."
         )
         yield Finding("warning", text, "parallel.pipeline")
     if model is None:

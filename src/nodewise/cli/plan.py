@@ -13,8 +13,9 @@ from nodewise.analysis.estimate.warnings import WHAT_SHRINKS, layout_warnings
 from nodewise.analysis.report.text import table
 from nodewise.core.config import loader
 from nodewise.errors import UserError
-from nodewise.models.layout import layout_of
+from nodewise.models.costs import weight_count
 from nodewise.models.resolve import resolve_architecture
+from nodewise.models.valid_layouts import layout_of
 from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
 
 _SHOWN = 8
@@ -78,7 +79,7 @@ def _assumptions(scenario: Scenario) -> Iterator[str]:
     hardware, cluster, lengths = scenario.hardware, scenario.config.cluster, scenario.lengths
     device, network = hardware.device, hardware.network
     yield (
-        f"{scenario.model.weights / 1e9:.3g}B weights on {cluster.world_size:,} x"
+        f"{weight_count(scenario.model) / 1e9:.3g}B weights on {cluster.world_size:,} x"
         f" {device.name}, with room for {capacity_gb(scenario):.1f} GiB each."
         + ("" if hardware.is_known else " The device is assumed; set cluster.device.")
         + (" For an accelerator, set cluster.device." if hardware.is_cpu else "")

@@ -16,7 +16,7 @@ from nodewise.engines.hf_trainer import llamafactory, swift
 from nodewise.engines.megatron_lm import to_args as megatron_lm
 from nodewise.engines.verl import to_args as verl
 from nodewise.errors import UserError
-from nodewise.models.layout import layout_of
+from nodewise.models.valid_layouts import layout_of
 
 ENGINES = {each.ENGINE.name: each.ENGINE for each in (swift, llamafactory, verl, megatron_lm)}
 # With these a sample is no longer a row.

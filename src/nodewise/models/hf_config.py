@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.errors import UserError
-from nodewise.models.families import FAMILIES
+from nodewise.models.families.registry import FAMILIES
 from nodewise.models.rope import read_rope
 
 # Settings that change the maths, each with the only values that the trainer implements.
@@ -70,6 +70,7 @@ def _parse(config: dict[str, Any]) -> Architecture:
         "dtype": given.get("torch_dtype", "float32"),
     }
     fixed = {"rope": rope, "qkv_bias": family.qkv_bias, "qk_norm": family.qk_norm}
+    fixed["family_settings"] = {key: given.get(key) for key in family.settings}
     model = Architecture.model_validate(derived | given | fixed)
     if model.num_attention_heads % model.num_key_value_heads:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")

@@ -1,33 +1,118 @@
-"""How a model and a batch are spread over ranks, and whether they can be."""
+"""How a model and a batch are spread over ranks. All arithmetic of ranks is here."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal, Self
 
-from nodewise.core.config.schema import Config
-from nodewise.core.specs.architecture import Architecture
-from nodewise.errors import UserError
+Dimension = Literal["tensor", "data", "pipeline"]
+# As ranks are numbered, from the innermost: neighbours split a layer, and stages lie far apart.
+DIMENSIONS: tuple[Dimension, ...] = ("tensor", "data", "pipeline")
+# The dimensions over which one data parallel replica's model is split.
+MODEL_PARALLEL: tuple[Dimension, ...] = ("tensor", "pipeline")
 
 
 @dataclass(frozen=True)
 class Layout:
-    tensor: int
-    pipeline: int
-    data: int
-    interleave: int
-    sequence_parallel: bool
-    micro_batch_size: int
-    micro_batches: int
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    interleave: int = 1
+    sequence_parallel: bool = False
+    micro_batch_size: int = 1
+    # The gradient accumulation steps of one update.
+    micro_batches: int = 1
     # Layers in each model chunk, in the order that tokens pass through them.
-    chunk_layers: tuple[int, ...]
+    chunk_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def assumed(
+        cls, world: int, samples: int, micro_batch_size: int, interleave: int, **sizes: int
+    ) -> Self:
+        """For settings that nothing has checked, such as a log's. What does not divide is rounded.
+
+        `sizes` are those of the dimensions that split the model, another trainer's among them.
+        """
+        split = math.prod(sizes.values())
+        return cls(
+            tensor=sizes["tensor"],
+            pipeline=sizes["pipeline"],
+            data=max(1, world // split),
+            interleave=interleave,
+            micro_batch_size=micro_batch_size,
+            micro_batches=max(1, samples * split // (world * micro_batch_size)),
+        )
 
     @property
     def world(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return self.data * self.replica_size
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that hold one copy of the model between them."""
+        return math.prod(map(self.size, MODEL_PARALLEL))
+
+    @property
+    def sequence_shards(self) -> int:
+        """Among how many ranks a pack's tokens are split between the layers."""
+        return self.tensor if self.sequence_parallel else 1
+
+    def size(self, dimension: Dimension) -> int:
+        return getattr(self, dimension)
+
+    def stride(self, dimension: Dimension) -> int:
+        """How far apart the ranks of one of its groups are."""
+        return math.prod(map(self.size, DIMENSIONS[: DIMENSIONS.index(dimension)]))
+
+    def coordinate(self, rank: int, dimension: Dimension) -> int:
+        """The rank's number within its group. For `pipeline`, that is its stage."""
+        return rank // self.stride(dimension) % self.size(dimension)
+
+    def group(self, rank: int, *dimensions: Dimension) -> list[int]:
+        """The ranks that differ from this one in these dimensions alone, itself among them."""
+        ranks = [rank]
+        for dimension in dimensions:
+            own, stride = self.coordinate(rank, dimension), self.stride(dimension)
+            ranks = [r + (n - own) * stride for r in ranks for n in range(self.size(dimension))]
+        return sorted(ranks)
+
+    def stage_groups(self) -> list[list[list[int]]]:
+        """By stage and then by replica: the ranks that share that stage's work."""
+        return [
+            [self.group(rank, "tensor") for rank in self.group(first, "data")]
+            for first in self.group(0, "pipeline")
+        ]
+
+    def is_reporting_rank(self, rank: int) -> bool:
+        """One rank of each replica reports its losses and answers, which all others leave out."""
+        is_last_stage = self.coordinate(rank, "pipeline") == self.pipeline - 1
+        return is_last_stage and self.coordinate(rank, "tensor") == 0
+
+    def is_within_nodes(self, dimension: Dimension, ranks_per_node: Iterable[int]) -> bool:
+        """Whether no group of the dimension has ranks on two nodes."""
+        span = self.size(dimension) * self.stride(dimension)
+        return all(count % span == 0 for count in ranks_per_node)
+
+    def chunks_of(self, stage: int) -> list[range]:
+        """The layer numbers of each of a stage's chunks. Chunks go round the stages in turn."""
+        edges = itertools.pairwise(itertools.accumulate(self.chunk_layers, initial=0))
+        return [range(*ends) for ends in itertools.islice(edges, stage, None, self.pipeline)]
+
+    def layers_of(self, stage: int) -> list[int]:
+        return [layer for chunk in self.chunks_of(stage) for layer in chunk]
 
     @property
     def bubble(self) -> float:
-        return bubble(self.pipeline, self.interleave, self.micro_batches)
+        """The share of the passes for which equal stages idle under the 1F1B schedule."""
+        return (self.pipeline - 1) / (self.micro_batches * self.interleave + self.pipeline - 1)
+
+    def in_flight(self, stage: int) -> float:
+        """How many micro-batches a stage has run forward before its first backward pass."""
+        if self.interleave == 1:
+            return min(self.micro_batches, self.pipeline - stage)
+        ahead = 2 * (self.pipeline - stage - 1) + (self.interleave - 1) * self.pipeline + 1
+        return min(self.micro_batches, ahead / self.interleave)
 
     def micro_batches_for(self, samples: int) -> int:
         """How many each rank runs for so many samples, over all ranks."""
@@ -39,108 +124,12 @@ class Layout:
         return f"{sizes}, micro-batch {self.micro_batch_size}"
 
 
-def bubble(stages: int, chunks: int, micro_batches: int) -> float:
-    """The share of the passes for which equal stages idle."""
-    return (stages - 1) / (micro_batches * chunks + stages - 1)
+def data_size(world: int, *model_sizes: int) -> int | None:
+    """The data parallel size that these sizes leave, or None if they do not divide the world."""
+    replicas, rest = divmod(world, math.prod(model_sizes))
+    return None if rest else replicas
 
 
-def divisors(number: int) -> list[int]:
-    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*low, *(number // n for n in low)})
-
-
-def tensor_sizes(model: Architecture) -> list[int]:
-    return divisors(math.gcd(model.num_key_value_heads, model.intermediate_size))
-
-
-def layout_of(config: Config, model: Architecture) -> Layout:
-    """The config's layout, or an error that says which numbers would work."""
-    parallel, train = config.parallel, config.train
-    world = config.cluster.world_size
-    if parallel.tensor not in tensor_sizes(model):
-        raise UserError(
-            f"parallel.tensor is {parallel.tensor}, but it must divide the model's"
-            f" {model.num_attention_heads} heads, {model.num_key_value_heads} KV heads and MLP"
-            f" width of {model.intermediate_size}. Use {_any_of(tensor_sizes(model))}."
-        )
-    split = parallel.tensor * parallel.pipeline
-    if world % split:
-        raise UserError(
-            f"parallel.tensor x parallel.pipeline is {split}, which does not divide the {world}"
-            f" rank(s) of cluster.nodes x cluster.devices_per_node. Make the product"
-            f" {_any_of(divisors(world))}, or use {split * math.ceil(world / split)} ranks."
-        )
-    data = world // split
-    check_batch(config, data)
-    return Layout(
-        tensor=parallel.tensor,
-        pipeline=parallel.pipeline,
-        data=data,
-        interleave=parallel.interleave,
-        sequence_parallel=parallel.sequence and parallel.tensor > 1,
-        micro_batch_size=train.micro_batch_size,
-        micro_batches=config.samples_per_update // (data * train.micro_batch_size),
-        chunk_layers=_chunk_layers(config, model.num_hidden_layers),
-    )
-
-
-def check_batch(config: Config, data: int) -> None:
-    method, rows = config.method, config.train.global_batch_size
-    key = method.mini_batch_key
-    if key and (mini := config.value(key)) and rows % mini:
-        raise UserError(
-            f"{key} is {mini}, but it must divide the {rows} {method.rows} of"
-            f" train.global_batch_size. Use {_any_of(divisors(rows))}."
-        )
-    parallel, micro = config.parallel, config.train.micro_batch_size
-    samples = config.samples_per_update
-    key = key if key and config.updates_per_step > 1 else "train.global_batch_size"
-    given = config.value(key)
-    group = samples // given
-    what = f"{key} x {method.group_key} is {given} x {group}" if group > 1 else f"{key} is {given}"
-
-    def nearest(multiple: int) -> str:
-        unit = multiple // math.gcd(multiple, group)
-        near = {max(1, given // unit) * unit, math.ceil(given / unit) * unit}
-        return f"a {key} of {_any_of(sorted(near))}"
-
-    if samples % (data * micro):
-        sizes = divisors(samples // data) if samples % data == 0 else []
-        raise UserError(
-            f"{what}, but it must be a multiple of train.micro_batch_size x data parallel size ="
-            f" {micro} x {data}. Use {nearest(data * micro)}"
-            + (f", or a train.micro_batch_size of {_any_of(sizes)}." if sizes else ".")
-        )
-    if parallel.interleave > 1 and parallel.pipeline == 1:
-        raise UserError("parallel.interleave needs parallel.pipeline above 1. Use 1.")
-    if parallel.interleave > 1 and samples % (data * micro * parallel.pipeline):
-        raise UserError(
-            f"parallel.interleave needs the {samples // (data * micro)} micro-batch(es) of a step"
-            f" to be a multiple of parallel.pipeline. Use"
-            f" {nearest(data * micro * parallel.pipeline)}, or a parallel.interleave of 1."
-        )
-
-
-def _chunk_layers(config: Config, layers: int) -> tuple[int, ...]:
-    parallel = config.parallel
-    chunks = parallel.pipeline * parallel.interleave
-    name = "parallel.pipeline" + (" x parallel.interleave" if parallel.interleave > 1 else "")
-    balanced = [layers // chunks + (n < layers % chunks) for n in range(chunks)]
-    given = parallel.stage_layers
-    if chunks > layers or (given is None and layers % chunks):
-        uneven = f", or set parallel.stage_layers to {balanced}" if chunks < layers else ""
-        raise UserError(
-            f"{name} is {chunks}, which does not divide the model's {layers} layers."
-            f" Use {_any_of(divisors(layers))}{uneven}."
-        )
-    if given is not None and (len(given) != chunks or sum(given) != layers):
-        raise UserError(
-            f"parallel.stage_layers must list {chunks} number(s), as {name} says, that add up to"
-            f" the model's {layers} layers, such as {balanced}."
-        )
-    return tuple(given or balanced)
-
-
-def _any_of(numbers: Iterable[int]) -> str:
-    *others, last = map(str, numbers)
-    return f"{', '.join(others)} or {last}" if others else last
+def even_chunks(layers: int, chunks: int) -> list[int]:
+    """The last chunk has the head, so spare layers go to the first ones."""
+    return [layers // chunks + (n < layers % chunks) for n in range(chunks)]

@@ -24,6 +24,7 @@ from nodewise.models.checkpoints.weight_files import (
     huggingface_tensors,
     weight_files,
 )
+from nodewise.models.costs import weight_count
 from nodewise.models.hf_config import read_architecture
 
 _NEVER_READ = (".md", ".png", ".jpg", ".pdf", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack")
@@ -148,7 +149,7 @@ def resolve_model(config: Config) -> ModelSpec:
         seed=seed,
         commit=source.repository.commit if source.repository else None,
         shape=shape,
-        weights=shape.weights if shape else _count_weights(assets.folder, files),
+        weights=weight_count(shape) if shape else _count_weights(assets.folder, files),
         is_config_named=bool(config.model.config),
         trust_pickle=config.model.trust_pickle,
         warnings=warnings,

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.errors import UserError
-from nodewise.models.families import FAMILIES
-
-Shape = tuple[int, ...]
+from nodewise.models.families.base import Layer, Shape, Weight
+from nodewise.models.families.registry import FAMILIES, layers_of
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
@@ -17,7 +16,7 @@ HF_HEAD = "lm_head.weight"
 
 @dataclass(frozen=True)
 class Fused:
-    """One Megatron tensor, or one layer's slice of it: Megatron stacks layers on axis 0.
+    """One Megatron tensor, or one layer's slice of it: Megatron stacks like layers on axis 0.
 
     Each section is cut into `groups` blocks of rows, and the blocks are interleaved. That gives
     `linear_qkv` its order, which is queries, key and value for each KV group in turn.
@@ -25,15 +24,18 @@ class Fused:
 
     key: str
     parts: dict[str, Shape]
+    # Its place in the stack. Where layers are not stacked, the key has the layer's number.
     layer: int | None = None
     groups: int = 1
     # The rows of each section, if the only part holds several. Otherwise each part is one.
     stacked: tuple[int, ...] = ()
+    is_linear: bool = False
 
     @property
     def name(self) -> str:
         """The key with its layer's number."""
-        return self.key.replace(".layers.", f".layers.{self.layer}.")
+        is_slice = self.layer is not None
+        return self.key.replace(".layers.", f".layers.{self.layer}.") if is_slice else self.key
 
     @property
     def shape(self) -> Shape:
@@ -44,8 +46,9 @@ class Fused:
 def fused_tensors(model: Architecture) -> list[Fused]:
     table = (model.vocab_size, model.hidden_size)
     tensors = [Fused(EMBEDDING, {HF_EMBEDDING: table})]
-    for layer in range(model.num_hidden_layers):
-        tensors += _layer_tensors(model, layer)
+    is_stacked = has_stacked_layers(model)
+    for number, layer in enumerate(layers_of(model)):
+        tensors += (_fused(model, own, number, is_stacked) for own in _weights_of(model, layer))
     norm = {"model.norm.weight": (model.hidden_size,)}
     tensors.append(Fused("decoder.final_layernorm.weight", dict(norm)))
     if not model.tie_word_embeddings:
@@ -53,45 +56,41 @@ def fused_tensors(model: Architecture) -> list[Fused]:
     return tensors
 
 
-def _layer_tensors(model: Architecture, layer: int) -> list[Fused]:
-    hidden, inner, groups = model.hidden_size, model.intermediate_size, model.num_key_value_heads
-    keys, modules = groups * model.head_dim, FAMILIES[model.model_type].modules
-    rows = {"q": model.num_attention_heads * model.head_dim, "k": keys, "v": keys}
+def has_stacked_layers(model: Architecture) -> bool:
+    """Only layers that all have the same tensors can be."""
+    first, *others = (_weights_of(model, layer) for layer in set(layers_of(model)))
+    return all(weights == first for weights in others)
 
-    def fuse(key: str, parts: Mapping[str, Shape], groups: int = 1) -> Fused:
-        named, sections = {}, tuple(shape[0] for shape in parts.values())
-        for name, shape in parts.items():
-            module, _, kind = name.rpartition(".")
-            named[f"model.layers.{layer}.{modules.get(module, module)}.{kind}"] = shape
-        if len(named) == len(parts):
-            return Fused(f"decoder.layers.{key}", named, layer, groups)
-        ((name, shape),) = named.items()
-        whole = {name: (sum(sections), *shape[1:])}
-        return Fused(f"decoder.layers.{key}", whole, layer, groups, sections)
 
-    tensors = [
-        fuse("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": (hidden,)}),
-        fuse(
-            "self_attention.linear_qkv.weight",
-            {f"self_attn.{x}_proj.weight": (n, hidden) for x, n in rows.items()},
-            groups,
-        ),
-        fuse("self_attention.linear_proj.weight", {"self_attn.o_proj.weight": (hidden, rows["q"])}),
-        fuse("mlp.linear_fc1.layer_norm_weight", {"post_attention_layernorm.weight": (hidden,)}),
-        fuse(
-            "mlp.linear_fc1.weight",
-            {"mlp.gate_proj.weight": (inner, hidden), "mlp.up_proj.weight": (inner, hidden)},
-        ),
-        fuse("mlp.linear_fc2.weight", {"mlp.down_proj.weight": (hidden, inner)}),
-    ]
-    if model.qkv_bias:
-        biases = {f"self_attn.{x}_proj.bias": (n,) for x, n in rows.items()}
-        tensors.append(fuse("self_attention.linear_qkv.bias", biases, groups))
-    if model.qk_norm:
-        for x in "qk":
-            norm = {f"self_attn.{x}_norm.weight": (model.head_dim,)}
-            tensors.append(fuse(f"self_attention.{x}_layernorm.weight", norm))
-    return tensors
+def _weights_of(model: Architecture, layer: Layer) -> list[Weight]:
+    """In the order of an export. Each norm has the name that Transformer Engine gives it."""
+    norms = {
+        "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+        "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
+    }
+    first: list[Weight] = []
+    vectors: list[Weight] = []
+    for (key, name), part in zip(norms.items(), layer, strict=True):
+        first.append(Weight(key, {name: (model.hidden_size,)}))
+        for weight in part.weights():
+            is_vector = all(len(shape) == 1 for shape in weight.parts.values())
+            (vectors if is_vector else first).append(weight)
+    return first + vectors
+
+
+def _fused(model: Architecture, weight: Weight, layer: int, is_stacked: bool) -> Fused:
+    modules, parts = FAMILIES[model.model_type].modules, {}
+    for name, shape in weight.parts.items():
+        module, _, kind = name.rpartition(".")
+        parts[f"model.layers.{layer}.{modules.get(module, module)}.{kind}"] = shape
+    sections: Shape = ()
+    if len(parts) < len(weight.parts):
+        ((name, shape),) = parts.items()
+        sections = tuple(own[0] for own in weight.parts.values())
+        parts = {name: (sum(sections), *shape[1:])}
+    key = f"decoder.layers.{weight.key}" if is_stacked else f"decoder.layers.{layer}.{weight.key}"
+    place = layer if is_stacked else None
+    return Fused(key, parts, place, weight.groups, sections, weight.is_linear)
 
 
 def huggingface_shapes(model: Architecture) -> dict[str, Shape]:

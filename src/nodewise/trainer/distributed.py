@@ -5,26 +5,44 @@ import datetime
 import importlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
-from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from nodewise.cluster.accelerators import ACCELERATORS
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.errors import NodewiseError, UserError
-from nodewise.models.layout import Layout
-from nodewise.trainer import compat
+from nodewise.models.layout import DIMENSIONS, MODEL_PARALLEL, Dimension, Layout
 
 # The watchdog ends a hang, and says where it is. A slow step must not end in this.
-_TIMEOUT = datetime.timedelta(hours=24)
+TIMEOUT = datetime.timedelta(hours=24)
+# For a backend that keeps process groups in global state, to let go of them.
+before_leaving = contextlib.ExitStack()
+
+
+@dataclass(frozen=True)
+class ProcessGroups:
+    """This rank's groups under a layout."""
+
+    layout: Layout
+    of: Mapping[Dimension, dist.ProcessGroup]
+    # The ranks that hold one copy of the model between them.
+    replica: dist.ProcessGroup
+
+    def __post_init__(self) -> None:
+        """If a backend numbered ranks otherwise than the layout, they would get the wrong data."""
+        named = [((dimension,), self.of[dimension]) for dimension in DIMENSIONS]
+        for dimensions, group in [*named, (MODEL_PARALLEL, self.replica)]:
+            found = dist.get_process_group_ranks(group)
+            if found != (expected := self.layout.group(dist.get_rank(), *dimensions)):
+                name = " and ".join(dimensions)
+                raise NodewiseError(f"the {name} parallel group is {found}, not {expected}.")
 
 
 def claim_device(accelerator: str) -> torch.device:
     if accelerator == "cpu":
-        compat.run_on_cpu()
         return torch.device("cpu")
     host, adapter = socket.gethostname(), ACCELERATORS[accelerator].adapter
     if adapter:
@@ -48,7 +66,7 @@ def join(
     device: torch.device, store: dist.Store, rank: int, world: int, backend: str | None = None
 ) -> None:
     backend = backend or ("gloo" if device.type == "cpu" else "nccl")
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=TIMEOUT)
 
 
 def join_from_environment(device: torch.device, cluster: Cluster) -> None:
@@ -56,7 +74,7 @@ def join_from_environment(device: torch.device, cluster: Cluster) -> None:
     rank, world, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
     held = None if rank else int(os.environ["NODEWISE_STORE_FD"])
     store = dist.TCPStore(
-        os.environ["MASTER_ADDR"], port, world, rank == 0, _TIMEOUT, master_listen_fd=held
+        os.environ["MASTER_ADDR"], port, world, rank == 0, TIMEOUT, master_listen_fd=held
     )
     join(device, store, rank, world, ACCELERATORS[cluster.accelerator].backend)
 
@@ -64,7 +82,7 @@ def join_from_environment(device: torch.device, cluster: Cluster) -> None:
 def leave() -> None:
     """Not for a rank that has failed: that one must exit at once, and not wait for its peers."""
     dist.barrier()
-    parallel_state.destroy_model_parallel()
+    before_leaving.close()
     dist.destroy_process_group()
 
 
@@ -74,21 +92,3 @@ def alone(device: torch.device) -> Iterator[None]:
     join(device, dist.HashStore(), rank=0, world=1)
     yield
     leave()
-
-
-def arrange(layout: Layout) -> None:
-    """Form Megatron's process groups."""
-    if dist.get_world_size() != layout.world:
-        raise NodewiseError(
-            f"{dist.get_world_size()} rank(s) joined, but {layout} needs {layout.world}."
-        )
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tensor,
-        pipeline_model_parallel_size=layout.pipeline,
-        virtual_pipeline_model_parallel_size=layout.interleave if layout.interleave > 1 else None,
-        distributed_timeout_minutes=int(_TIMEOUT.total_seconds() // 60),
-        create_gloo_process_groups=False,
-    )
-    # With no dropout there is no use in switching generators, which a CUDA graph could not record.
-    model_parallel_cuda_manual_seed(0, inference_rng_tracker=True, force_reset_rng=True)

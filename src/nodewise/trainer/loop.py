@@ -12,7 +12,8 @@ from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.files import append_line
 from nodewise.core.storage.run_folder import RunFolder, headline
 from nodewise.errors import Diverged
-from nodewise.trainer.checkpointing.saving import Saver, load_optimizer
+from nodewise.models.checkpoints import folders
+from nodewise.trainer.checkpointing.saving import Saver
 from nodewise.trainer.method_steps import Steps
 from nodewise.trainer.trainer import Metrics, Trainer
 
@@ -23,8 +24,8 @@ def train(trainer: Trainer, method: Steps, task: TrainTask) -> bool:
     """The model holds the weights of step `task.done`. False if it was asked to stop early."""
     model, config, folder = trainer.model, task.run.config, RunFolder(task.run.folder)
     if task.done:
-        load_optimizer(model, trainer.optimizer, folder.checkpoints, task.done)
-    saver = Saver(model, trainer.optimizer, folder.checkpoints, config.train.keep_checkpoints)
+        trainer.optimizer.load(folders.iteration_folder(folder.checkpoints, task.done), task.done)
+    saver = Saver(trainer.optimizer, folder.checkpoints, config.train.keep_checkpoints)
     steps = task.remaining
     for step in steps:
         metrics = {"step": step, "train/lr": trainer.optimizer.lr, **method.step(step)}
@@ -40,7 +41,7 @@ def train(trainer: Trainer, method: Steps, task: TrainTask) -> bool:
         stops = step < task.steps and _is_asked_to_save(model.device)
         if config.eval.every and step % config.eval.every == 0:
             started = time.perf_counter()
-            with trainer.optimizer.settled():
+            with trainer.optimizer.params_gathered():
                 validated = method.validate(task.run)
             metrics |= {f"eval/{name}": value for name, value in validated.items()}
             metrics["timing_s/testing"] = time.perf_counter() - started

@@ -1,10 +1,9 @@
-"""Micro-batches: sequences joined end to end, and shared out evenly by their tokens."""
+"""Sequence packing: a micro-batch's samples, joined end to end and dealt out by their tokens."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,54 +12,46 @@ from torch import Tensor
 from nodewise.data.samples import IGNORE, Sample
 
 
-class Cache(Protocol):
-    """Stands in for attention while generating."""
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, pack: "Pack") -> Tensor: ...
-
-
-@dataclass
+@dataclass(frozen=True)
 class Pack:
     """Sequences that do not see each other. Padding forms one more, which has no targets."""
 
     lengths: tuple[int, ...]
-    ids: Tensor
-    positions: Tensor
+    input_ids: Tensor
+    position_ids: Tensor
     # Where each sequence starts, and where the last ends.
-    boundaries: Tensor
-    # The places that have a target, and those targets.
-    target_places: Tensor
+    cu_seqlens: Tensor
+    # The tokens that have a target, and those targets.
+    target_indices: Tensor
     targets: Tensor
-    cache: Cache | None = None
-    # The cosine and sine of each token's rotary angles, which the model fills in.
-    rotation: tuple[Tensor, Tensor] | None = None
-    # Runs all layers at once, in place of their own code.
-    replay: "Callable[[Tensor, Pack], Tensor] | None" = None
-
-    @cached_property
-    def longest(self) -> int:
-        return max(self.lengths)
-
-    @cached_property
-    def is_even(self) -> bool:
-        return len(self.lengths) * self.longest == len(self)
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.input_ids)
+
+    @cached_property
+    def max_seqlen(self) -> int:
+        return max(self.lengths)
+
+    @property
+    def is_even(self) -> bool:
+        return len(self.lengths) * self.max_seqlen == len(self)
 
     def at_targets(self, hidden: Tensor) -> Tensor:
         whole = len(self.targets) == len(self)
-        return hidden if whole else hidden.index_select(0, self.target_places)
+        return hidden if whole else hidden.index_select(0, self.target_indices)
 
     def to(self, device: torch.device) -> "Pack":
         """Copy without making the host wait for the device."""
-        tensors = (self.ids, self.positions, self.boundaries, self.target_places, self.targets)
         if device.type == "cpu":
             return self
-        ids, positions, boundaries, places, targets = (
-            tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors
+        own = (
+            self.input_ids,
+            self.position_ids,
+            self.cu_seqlens,
+            self.target_indices,
+            self.targets,
         )
-        return Pack(self.lengths, ids, positions, boundaries, places, targets, self.cache)
+        return Pack(self.lengths, *(x.pin_memory().to(device, non_blocking=True) for x in own))
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -73,14 +64,14 @@ def pack(samples: Sequence[Sample], size: int) -> Pack:
         samples = [*samples, padded(None, spare)]
     lengths = tuple(len(sample.inputs) for sample in samples)
     targets = np.concatenate([sample.targets for sample in samples])
-    places = np.flatnonzero(targets != IGNORE)
+    indices = np.flatnonzero(targets != IGNORE)
     return Pack(
         lengths=lengths,
-        ids=torch.from_numpy(np.concatenate([sample.inputs for sample in samples])),
-        positions=torch.from_numpy(np.concatenate([np.arange(length) for length in lengths])),
-        boundaries=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
-        target_places=torch.from_numpy(places),
-        targets=torch.from_numpy(targets[places]),
+        input_ids=torch.from_numpy(np.concatenate([sample.inputs for sample in samples])),
+        position_ids=torch.from_numpy(np.concatenate([np.arange(length) for length in lengths])),
+        cu_seqlens=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
+        target_indices=torch.from_numpy(indices),
+        targets=torch.from_numpy(targets[indices]),
     )
 
 

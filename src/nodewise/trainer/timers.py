@@ -8,17 +8,8 @@ from typing import Any
 
 import torch
 
-# Of Megatron's many timers, the ones that we keep, and the phase that each counts towards.
-_MEGATRON_PHASES = {
-    "forward-compute": "compute",
-    "backward-compute": "compute",
-    "params-all-gather": "optimizer's wait",
-}
-
 
 class Clock:
-    """Also stands in for Megatron's `Timers`, which wait for the device at every reading."""
-
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._marks: dict[str, list[Any]] = defaultdict(list)
@@ -40,7 +31,8 @@ class Clock:
 
     def read(self) -> dict[str, float]:
         """Wait for the device, and return each phase's seconds since the last reading."""
-        torch.cuda.synchronize()
+        if self._on_gpu:
+            torch.cuda.synchronize()
         marks, self._marks = self._marks, defaultdict(list)
         return {
             phase: sum(
@@ -49,17 +41,3 @@ class Clock:
             )
             for phase, times in marks.items()
         }
-
-    def __call__(self, name: str, log_level: int | None = None) -> "_Timer":
-        return _Timer(self, _MEGATRON_PHASES.get(name))
-
-
-class _Timer:
-    def __init__(self, clock: Clock, phase: str | None) -> None:
-        self._clock, self._phase = clock, phase
-
-    def start(self, barrier: bool = False) -> None:
-        if self._phase:
-            self._clock.mark(self._phase)
-
-    stop = start

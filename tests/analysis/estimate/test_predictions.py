@@ -11,7 +11,8 @@ from nodewise.analysis.estimate.layouts import every_layout, predict
 from nodewise.analysis.estimate.scenario import GIB, Lengths
 from nodewise.core.config.loader import with_values
 from nodewise.errors import UserError
-from nodewise.models.layout import layout_of
+from nodewise.models.costs import weight_count
+from nodewise.models.valid_layouts import layout_of
 from tests.support import made_runs
 
 
@@ -76,7 +77,9 @@ def test_gradients_and_weights_cross_the_network_once_in_a_ring(scenario):
     keys = {"cluster__nodes": 2, "cluster__network_gb_per_s": 1.25, "parallel__overlap": False}
     given = scenario(**keys)
     # Each of two ranks sends half of 4 + 2 bytes a weight, at four fifths of the rated speed.
-    assert predict(given).seconds["data_traffic"] == approx(given.model.weights * 3 / 1e9, rel=1e-3)
+    assert predict(given).seconds["data_traffic"] == approx(
+        weight_count(given.model) * 3 / 1e9, rel=1e-3
+    )
 
 
 def test_a_model_of_one_bucket_overlaps_none_of_its_traffic(scenario):

@@ -16,7 +16,7 @@ from nodewise.models.hf_config import read_architecture
 from nodewise.models.layout import Layout
 from nodewise.trainer import distributed
 from nodewise.trainer.export import verified_convert
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.backends import build_model, form_groups
 from nodewise.trainer.packing import pack_prompts
 from tests.support import runs, tiny
 from tests.support.needs import smollm
@@ -113,8 +113,7 @@ def _logits(cases, prompts, device):
         layers = (model.num_hidden_layers // pipeline,) * pipeline
         data = torch.distributed.get_world_size() // (tensor * pipeline)
         arrangement = Layout(tensor, pipeline, data, 1, tensor > 1, 1, 1, layers)
-        distributed.arrange(arrangement)
-        ours = Model(model, arrangement, torch.float32, device)
+        ours = build_model(model, form_groups(arrangement, device), torch.float32, device)
         ours.load(checkpoint)
         logits = ours.infer(pack_prompts(prompts, tensor), lambda head, hidden: head.logits(hidden))
         found.append(logits)

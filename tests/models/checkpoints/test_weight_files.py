@@ -25,7 +25,7 @@ from nodewise.models.hf_config import read_architecture
 from nodewise.models.resolve import resolve_model
 from nodewise.trainer import distributed
 from nodewise.trainer.entrypoints import convert
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.backends import whole_model
 from tests.support import runs, tiny
 from tests.support.ranks import on_ranks
 
@@ -224,7 +224,7 @@ def test_a_trusted_torch_dist_checkpoint_runs_its_code_and_is_still_checked(mcor
 def _resume(folder, model, message, device):
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     with pytest.raises(BaseException, match=message):
-        Model.whole(model, torch.float32, device).load(folder)
+        whole_model(model, torch.float32, device).load(folder)
 
 
 def test_megatrons_own_loader_runs_no_code_either(mcore, marker):

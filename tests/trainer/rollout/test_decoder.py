@@ -50,9 +50,9 @@ def test_answers_are_transformers_whatever_the_layout_and_batch(family, keys, va
 
 
 def _pack_sizes(run, asked, batch_size, spare, device):
-    model, sizes = decoding.load(run, device), []
+    model, sizes = runs.load_model(run, device), []
     infer = model.infer
-    model.infer = lambda pack, finish: sizes.append(len(pack)) or infer(pack, finish)
+    model.infer = lambda pack, *others: sizes.append(len(pack)) or infer(pack, *others)
     decoder.memory.spare_now = lambda device: spare
     assert len(
         list(decoder.Decoder(model, Sampling(()), batch_size, False).generate(asked))

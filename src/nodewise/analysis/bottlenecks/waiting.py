@@ -19,9 +19,9 @@ from nodewise.analysis.bottlenecks.advice import (
 )
 from nodewise.analysis.bottlenecks.observation import Observation
 from nodewise.analysis.estimate.layouts import predict
-from nodewise.analysis.estimate.scenario import stages_of
+from nodewise.analysis.estimate.stages import stages_of
 from nodewise.analysis.estimate.timing import data_traffic
-from nodewise.models.layout import bubble
+from nodewise.models.layout import Layout
 
 # Shares of a step: from which a cause is named, and from which its absence is.
 _LOSS, _UNEXPLAINED = 0.1, 0.2
@@ -59,14 +59,15 @@ def _straggler(run: Observation, left: float) -> Finding | None:
     if times < max(_PERSISTENT * len(slowest), _ENOUGH_STEPS):
         text = "ranks differ in speed, but the steps do not decide between a slow rank and noise"
         return Finding("undecided", phase, seconds, text)
-    tensor, host = run.settings["parallel.tensor"], run.host_of(rank)
-    who = f"rank {rank}" if tensor == 1 else f"one of ranks {rank}-{rank + tensor - 1}"
+    layout, host = predict(run.scenario).layout, run.host_of(rank)
+    last = layout.group(rank, "tensor")[-1]
+    who = f"rank {rank}" if last == rank else f"one of ranks {rank}-{last}"
     text = f"{who}{f' on {host}' if host else ''} is the slowest in {times} of {len(slowest)} steps"
     if _may_have_more_work(run):
         text += ", but it also gets the longest sample, so the evidence does not decide why"
         return Finding("undecided", phase, seconds, text)
     # The others' time is the mean less their own share of the lag.
-    peers = predict(run.scenario).layout.data
+    peers = layout.data
     gain, advice = gain_from(run, seconds * peers / (peers - 1)), None
     if host and run.settings["cluster.hosts"]:
         advice = Advice(f"Replace {host} in cluster.hosts, or see what else runs there.", {}, gain)
@@ -97,11 +98,12 @@ def _bubble(run: Observation, left: float) -> Finding | None:
     micro, samples = given.get("train.micro_batch_size"), given.get("train.global_batch_size")
     if stages == 1 or not (micro and samples and run.devices):
         return None
-    split = stages * (given.get("parallel.tensor") or 1) * (given.get("context_parallel") or 1)
     samples = run.scenario.config.samples_per_update if run.scenario else samples
-    count = max(1, samples * split // (run.devices * micro))
-
-    share = bubble(stages, chunks, count)
+    tensor, context = given.get("parallel.tensor") or 1, given.get("context_parallel") or 1
+    layout = Layout.assumed(
+        run.devices, samples, micro, chunks, tensor=tensor, pipeline=stages, context=context
+    )
+    count, share = layout.micro_batches, layout.bubble
     compute = run.seconds("compute")
     seconds = min(left, compute * share / (1 - share)) if compute else left * share
     advice = better_layout(run, seconds)

@@ -18,6 +18,7 @@ from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.files import read_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
+from nodewise.models.costs import weight_count
 
 _MOST_RUNS = 24
 _WINDOW = 2**15
@@ -55,7 +56,8 @@ def calibrated(model: Architecture, config: Config, lengths: Lengths | None = No
     ]
     same_model = [run for run in past if run[0].model == model]
     # The error on a toy says nothing of a model a hundred times its size.
-    past = same_model or [run for run in past if 0.25 < run[0].model.weights / model.weights < 4]
+    size = weight_count(model)
+    past = same_model or [run for run in past if 0.25 < weight_count(run[0].model) / size < 4]
     errors = [_errors(*run) for run in past]
 
     def factor(name: str) -> float:

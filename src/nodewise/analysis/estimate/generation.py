@@ -1,9 +1,9 @@
 """The seconds that a step spends on generating its answers."""
 
-from nodewise.analysis.estimate.memory import kv_bytes_per_token
 from nodewise.analysis.estimate.rates import Rates
 from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.analysis.estimate.timing import all_reduce
+from nodewise.models.costs import summed_costs
 from nodewise.models.layout import Layout
 
 # A layer's kernels for one token, replayed from a graph. Fitted on an H100.
@@ -19,19 +19,21 @@ def generation_seconds(scenario: Scenario, layout: Layout, slots: int) -> float:
     layers, (mean, longest) = model.num_hidden_layers, scenario.answers
     prompts = config.train.global_batch_size / layout.data
     answers = config.samples_per_update * config.updates_per_step / layout.data
-    weights = (layers * model.layer_weights + model.vocab_size * model.hidden_size) / layout.tensor
+    costs = summed_costs(model)
+    weights = (costs.weights + model.vocab_size * model.hidden_size) / layout.tensor
 
     has_graphs = config.train.cuda_graphs and not scenario.hardware.is_cpu
     layer = _LAYER_S if has_graphs else max(rates.launch_s, rates.kernels_s) / 3
     size = min(answers, slots) * model.hidden_size * scenario.element
-    layer += 2 * all_reduce(size, layout.tensor, scenario.link(layout.tensor, 1))
-    hop = scenario.link(layout.pipeline, layout.tensor * layout.data).latency_s
+    layer += 2 * all_reduce(size, layout.tensor, scenario.link(layout, "tensor"))
+    hop = scenario.link(layout, "pipeline").latency_s
     step = weights * scenario.element / rates.memory + layers * layer + (layout.pipeline - 1) * hop
     steps = longest + max(0, answers / slots - 1) * mean
 
     context = scenario.lengths.mean + mean / 2
     read = (
-        context * kv_bytes_per_token(scenario, layout, layers) + _SAMPLING_BYTES * model.vocab_size
+        context * costs.kv_width * scenario.element / layout.tensor
+        + _SAMPLING_BYTES * model.vocab_size
     )
     product = 2 * weights / rates.matmul
     tokens = answers * mean * (product + read / rates.memory)

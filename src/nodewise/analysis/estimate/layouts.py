@@ -1,16 +1,17 @@
 """A prediction for one layout, and for every valid one."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from nodewise.analysis.estimate.generation import generation_seconds
 from nodewise.analysis.estimate.memory import Memory, capacity_gb, predict_memory
-from nodewise.analysis.estimate.scenario import Scenario, stages_of
+from nodewise.analysis.estimate.scenario import Scenario
+from nodewise.analysis.estimate.stages import stages_of
 from nodewise.analysis.estimate.timing import extra_seconds, passes_of, update_seconds
 from nodewise.core.config.schema import Config
-from nodewise.models.layout import Layout, divisors, layout_of, tensor_sizes
+from nodewise.models.layout import MODEL_PARALLEL, Layout
+from nodewise.models.valid_layouts import layout_of, valid_layouts
 
 RECOMPUTE = ("none", "selective", "full")
 _KEYS = (
@@ -67,22 +68,14 @@ def every_layout(scenario: Scenario) -> list[Prediction]:
 
 
 def _valid_configs(scenario: Scenario) -> Iterator[Config]:
-    config, layers = scenario.config, scenario.model.num_hidden_layers
-    world, samples = config.cluster.world_size, config.samples_per_update
-    for tensor, pipeline in itertools.product(tensor_sizes(scenario.model), divisors(world)):
-        data, rest = divmod(world, tensor * pipeline)
-        if rest or pipeline > layers or samples % data:
-            continue
-        share, spare = divmod(layers, pipeline)
-        # The last stage has the head, so it gets no spare layer.
-        uneven = [share + (stage < spare) for stage in range(pipeline)] if spare else None
-        chunk_counts = divisors(share) if pipeline > 1 and not spare else [1]
-        for micro, chunks in itertools.product(divisors(samples // data), chunk_counts):
-            if chunks > 1 and samples % (data * micro * pipeline):
-                continue
-            train = config.train.model_copy(update={"micro_batch_size": micro})
-            sizes = {"tensor": tensor, "pipeline": pipeline, "interleave": chunks}
-            for mode in RECOMPUTE:
-                others = {"stage_layers": uneven, "recompute": mode, "recompute_layers": None}
-                parallel = config.parallel.model_copy(update=sizes | others)
-                yield config.model_copy(update={"train": train, "parallel": parallel})
+    config = scenario.config
+    for layout in valid_layouts(
+        scenario.model, config.cluster.world_size, config.samples_per_update
+    ):
+        train = config.train.model_copy(update={"micro_batch_size": layout.micro_batch_size})
+        sizes = {name: getattr(layout, name) for name in (*MODEL_PARALLEL, "interleave")}
+        uneven = list(layout.chunk_layers) if len(set(layout.chunk_layers)) > 1 else None
+        for mode in RECOMPUTE:
+            others = {"stage_layers": uneven, "recompute": mode, "recompute_layers": None}
+            parallel = config.parallel.model_copy(update=sizes | others)
+            yield config.model_copy(update={"train": train, "parallel": parallel})

@@ -1,11 +1,13 @@
 """A rank's peak memory by part, counted from the tensors that the trainer keeps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodewise.analysis.estimate.scenario import GIB, Scenario, Stage
+from nodewise.analysis.estimate.scenario import GIB, Scenario
+from nodewise.analysis.estimate.stages import Stage
 from nodewise.models.layout import Layout
 
-# These mirror the trainer's `model.head`, `model.cuda_graphs` and `rollout.decoder`.
+# These mirror the trainer's `head`, `cuda_graphs` and `decoder` modules.
 _LOGITS_AT_ONCE = 5 * 2**27
 _HOST_BOUND = 3e11
 _CACHE_TAKES, _CACHE_KEEPS = 0.7, 0.5
@@ -35,7 +37,7 @@ def capacity_gb(scenario: Scenario) -> float:
     return 0.98 * min(device.memory_gb - reserved, cluster.memory_limit_gb or device.memory_gb)
 
 
-def predict_memory(scenario: Scenario, layout: Layout, stages: list[Stage]) -> Memory:
+def predict_memory(scenario: Scenario, layout: Layout, stages: Sequence[Stage]) -> Memory:
     room = capacity_gb(scenario) * GIB / scenario.hardware.memory_factor
     tokens = _fullest_pack(scenario)
     states = [_state(scenario, layout, stage) for stage in stages]
@@ -47,7 +49,7 @@ def predict_memory(scenario: Scenario, layout: Layout, stages: list[Stage]) -> M
         key=lambda parts: sum(parts.values()),
     )
     spare = room - sum(parts.values())
-    graphs = _wants_graphs(scenario, layout) and 1.5 * parts["activations"] < spare
+    graphs = _wants_graphs(scenario, layout, stages[0]) and 1.5 * parts["activations"] < spare
     if graphs:
         parts["graphs"] = min(_transients(scenario, layout, stages[0], tokens))
         parts["graphs"] += 0 if scenario.is_even else _SECOND_SHAPE * parts["activations"]
@@ -74,16 +76,9 @@ def predict_memory(scenario: Scenario, layout: Layout, stages: list[Stage]) -> M
     return Memory(scaled, graphs, slots, (slots + 1) * slot * scale)
 
 
-def kv_bytes_per_token(scenario: Scenario, layout: Layout, layers: int) -> float:
-    model = scenario.model
-    return (
-        2 * layers * model.num_key_value_heads * model.head_dim * scenario.element / layout.tensor
-    )
-
-
-def _slot_bytes(scenario: Scenario, layout: Layout, stages: list[Stage]) -> float:
-    layers = max(stage.layers for stage in stages)
-    return scenario.samples.longest * kv_bytes_per_token(scenario, layout, layers)
+def _slot_bytes(scenario: Scenario, layout: Layout, stages: Sequence[Stage]) -> float:
+    width = max(stage.layers * stage.layer.kv_width for stage in stages)
+    return scenario.samples.longest * width * scenario.element / layout.tensor
 
 
 def _fullest_pack(scenario: Scenario) -> float:
@@ -112,19 +107,17 @@ def _passes(
     scenario: Scenario, layout: Layout, stage: Stage, number: int, tokens: float
 ) -> dict[str, float]:
     model, mode = scenario.model, scenario.config.parallel.recompute
-    stream = model.hidden_size / (layout.tensor if layout.sequence_parallel else 1)
-    heads, mlp = model.num_attention_heads * model.head_dim, model.intermediate_size
-    # With QK norms, queries and keys are kept from before the norm too.
-    qkv = model.qkv_size * (2 if model.qk_norm else 1)
-    whole = 4 * stream + (qkv + heads + 3 * mlp) / layout.tensor
-    lean = stream if mode == "full" else whole - 2 * stream - mlp / layout.tensor
+    stream = model.hidden_size / layout.sequence_shards
+    whole = 4 * stream + stage.layer.kept / layout.tensor
+    freed = 2 * stream + stage.layer.recomputable / layout.tensor
+    lean = stream if mode == "full" else whole - freed
     kept = (stage.trained_layers - stage.recomputed_layers) * whole + stage.recomputed_layers * lean
     unit = tokens * scenario.element
     logits, backward = _transients(scenario, layout, stage, tokens)
     # A layer that is frozen, or is being recomputed, has all its activations for a moment.
     passing = whole - lean if stage.recomputed_layers else 0 if stage.trained_layers else whole
     return {
-        "activations": unit * kept * _in_flight(layout, number),
+        "activations": unit * kept * layout.in_flight(number),
         "working": max(logits, backward + unit * passing) + 3 * unit * model.hidden_size,
     }
 
@@ -136,17 +129,8 @@ def _transients(
     model, samples = scenario.model, scenario.samples
     logits = tokens * samples.targets / samples.mean * model.vocab_size / layout.tensor
     logits /= -(-logits // _LOGITS_AT_ONCE)
-    backward = 3 * tokens * model.intermediate_size / layout.tensor
+    backward = tokens * stage.layer.transient / layout.tensor
     return scenario.element * logits * stage.has_head, scenario.element * backward
-
-
-def _in_flight(layout: Layout, stage: int) -> float:
-    """How many micro-batches a stage has run forward before its first backward pass."""
-    pipeline, chunks = layout.pipeline, layout.interleave
-    if chunks == 1:
-        return min(layout.micro_batches, pipeline - stage)
-    ahead = 2 * (pipeline - stage - 1) + (chunks - 1) * pipeline + 1
-    return min(layout.micro_batches, ahead / chunks)
 
 
 def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
@@ -157,15 +141,15 @@ def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
         and not scenario.hardware.is_cpu
         and (config.train.last_layers or layers) == layers
         and (scenario.element, config.parallel.recompute) == (2, "none")
-        and layout.tensor == layout.pipeline == 1
+        and layout.replica_size == 1
     )
 
 
-def _wants_graphs(scenario: Scenario, layout: Layout) -> bool:
+def _wants_graphs(scenario: Scenario, layout: Layout, stage: Stage) -> bool:
     tokens = layout.micro_batch_size * scenario.samples.mean
     overlaps = scenario.config.parallel.overlap and layout.data > 1
     return (
         may_record_graphs(scenario, layout)
         and layout.micro_batches > 2 * overlaps
-        and tokens * scenario.model.layer_weights < _HOST_BOUND
+        and tokens * stage.layer.weights < _HOST_BOUND
     )

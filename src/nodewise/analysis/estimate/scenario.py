@@ -8,7 +8,7 @@ from nodewise.core.config.devices import Device
 from nodewise.core.config.methods.base import ExtraWork, RowKind
 from nodewise.core.config.schema import Config
 from nodewise.core.specs.architecture import Architecture
-from nodewise.models.layout import Layout
+from nodewise.models.layout import Dimension, Layout
 
 GIB = 2**30
 
@@ -112,51 +112,11 @@ class Scenario:
         mean = self.lengths.mean + self.answers[0]
         return mean * self.config.samples_per_update * self.config.updates_per_step
 
-    def link(self, size: int, stride: int) -> Link:
-        """For groups of `size` ranks, `stride` apart, that all communicate at once."""
+    def link(self, layout: Layout, dimension: Dimension) -> Link:
+        """For the groups of a dimension, which all communicate at once."""
         counts, hardware = set(self.config.cluster.ranks_per_node), self.hardware
-        if all(count % (size * stride) == 0 for count in counts):
+        if layout.is_within_nodes(dimension, counts):
             return hardware.inside
-        sharing = min(max(counts), stride)
+        sharing = min(max(counts), layout.stride(dimension))
         speed = min(hardware.inside.bytes_per_s, hardware.network.bytes_per_s / sharing)
         return replace(hardware.network, bytes_per_s=speed)
-
-
-@dataclass(frozen=True)
-class Stage:
-    """What one rank of a pipeline stage holds, counted in layers and in matrix elements."""
-
-    layers: int
-    trained_layers: int
-    recomputed_layers: int
-    has_head: bool
-    weights: float
-    trained_weights: float
-
-
-def stages_of(scenario: Scenario, layout: Layout) -> list[Stage]:
-    model, parallel, last = scenario.model, scenario.config.parallel, layout.pipeline - 1
-    only = scenario.config.train.last_layers
-    frozen, trained = model.num_hidden_layers - only if only else 0, []
-    for layers in layout.chunk_layers:
-        trained.append(max(0, layers - frozen))
-        frozen = max(0, frozen - layers)
-    most = 0 if parallel.recompute == "none" else parallel.recompute_layers or sum(trained)
-    layer = model.layer_weights / layout.tensor
-    table = model.vocab_size * model.hidden_size / layout.tensor
-    stages = []
-    for number in range(layout.pipeline):
-        own = slice(number, None, layout.pipeline)
-        layers, learning = sum(layout.chunk_layers[own]), trained[own]
-        tables = (number == 0) + (number == last and bool(last or not model.tie_word_embeddings))
-        stages.append(
-            Stage(
-                layers=layers,
-                trained_layers=sum(learning),
-                recomputed_layers=sum(min(count, most) for count in learning),
-                has_head=number == last,
-                weights=layers * layer + tables * table,
-                trained_weights=sum(learning) * layer + (0 if only else tables * table),
-            )
-        )
-    return stages

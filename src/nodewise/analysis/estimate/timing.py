@@ -1,10 +1,13 @@
 """The seconds of one update by part, averaged over the ranks."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from nodewise.analysis.estimate.rates import Rates
-from nodewise.analysis.estimate.scenario import Link, Scenario, Stage
+from nodewise.analysis.estimate.scenario import Link, Scenario
+from nodewise.analysis.estimate.stages import Stage
+from nodewise.models.families.base import Costs
 from nodewise.models.layout import Layout
 
 # Of traffic that overlaps with compute, the share that still shows, in the multiprocessors
@@ -27,21 +30,28 @@ class Pass(NamedTuple):
     tensor_traffic: float
 
 
-def passes_of(scenario: Scenario, layout: Layout, stages: list[Stage], graphs: bool) -> list[Pass]:
+def passes_of(
+    scenario: Scenario, layout: Layout, stages: Sequence[Stage], graphs: bool
+) -> list[Pass]:
     model, samples, rates = scenario.model, scenario.samples, Rates.of(scenario)
     tensor, element = layout.tensor, scenario.element
-    tokens, weights = layout.micro_batch_size * samples.mean, model.layer_weights / tensor
-    heads = model.num_attention_heads * model.head_dim / tensor
-    stream = model.hidden_size / (tensor if layout.sequence_parallel else 1)
+    tokens, is_full = (
+        layout.micro_batch_size * samples.mean,
+        scenario.config.parallel.recompute == "full",
+    )
 
-    # A backward pass is twice a forward pass, and so is the traffic of its gradients' fp32 sums.
-    products = 2 * weights * tokens / rates.matmul + 2 * element * weights / rates.memory
-    scores = layout.micro_batch_size * (samples.square + _TILES * samples.mean)
-    attention = 2 * heads * scores / rates.attention
-    moved = 19 * stream + (4 * model.qkv_size + 8 * model.intermediate_size) / tensor
-    pointwise = tokens * element * moved / rates.memory / 3
-    forward = products + attention + pointwise + rates.kernels_s / 3
-    launch = 0 if graphs else rates.launch_s / 3
+    def layer_seconds(layer: Costs) -> tuple[float, float]:
+        """Of its forward pass, and of recomputing it."""
+        weights, heads = layer.weights / tensor, layer.query_width / tensor
+        # A backward pass is twice a forward pass, and so is the traffic of its fp32 gradient sums.
+        products = 2 * weights * tokens / rates.matmul + 2 * element * weights / rates.memory
+        scores = layout.micro_batch_size * (samples.square + _TILES * samples.mean)
+        attention = 2 * heads * scores / rates.attention
+        moved = 19 * model.hidden_size / layout.sequence_shards + layer.moved / tensor
+        pointwise = tokens * element * moved / rates.memory / 3
+        busy = products + attention + pointwise + rates.kernels_s / 3
+        forward = max(busy, 0 if graphs else rates.launch_s / 3)
+        return forward, forward if is_full else 0.6 * pointwise + 0.5 * (forward - busy)
 
     table = model.vocab_size * model.hidden_size / tensor
     logits = layout.micro_batch_size * samples.targets * model.vocab_size / tensor
@@ -50,11 +60,9 @@ def passes_of(scenario: Scenario, layout: Layout, stages: list[Stage], graphs: b
     is_frozen = bool(scenario.config.train.last_layers)
     head_back = head * (2 + scenario.extra_work.recomputes_logits - is_frozen)
 
-    link = scenario.link(tensor, 1)
+    link, scale = scenario.link(layout, "tensor"), scenario.hardware.compute_factor
     reduce = all_reduce(tokens * model.hidden_size * element, tensor, link)
-    is_full = scenario.config.parallel.recompute == "full"
-    again = max(forward, launch) if is_full else 0.6 * pointwise + 0.5 * max(0, launch - forward)
-    forward, scale = max(forward, launch), scenario.hardware.compute_factor
+    seconds = {layer: layer_seconds(layer) for layer in {stage.layer for stage in stages}}
     return [
         Pass(
             scale * (stage.layers * forward + stage.has_head * head),
@@ -65,11 +73,12 @@ def passes_of(scenario: Scenario, layout: Layout, stages: list[Stage], graphs: b
             * (2 * stage.layers + stage.trained_layers + 2 * is_full * stage.recomputed_layers),
         )
         for stage in stages
+        for forward, again in [seconds[stage.layer]]
     ]
 
 
 def update_seconds(
-    scenario: Scenario, layout: Layout, stages: list[Stage], passes: list[Pass]
+    scenario: Scenario, layout: Layout, stages: Sequence[Stage], passes: list[Pass]
 ) -> dict[str, float]:
     count, chunks = layout.micro_batches, layout.interleave
     each = [sum(own) for own in passes]
@@ -90,7 +99,7 @@ def update_seconds(
 
 
 def extra_seconds(
-    scenario: Scenario, layout: Layout, stages: list[Stage], passes: list[Pass]
+    scenario: Scenario, layout: Layout, stages: Sequence[Stage], passes: list[Pass]
 ) -> dict[str, float]:
     """What the method adds to a step besides generating, by phase."""
     work, config = scenario.extra_work, scenario.config
@@ -109,14 +118,14 @@ def extra_seconds(
 
 def data_traffic(scenario: Scenario, layout: Layout, stage: Stage) -> tuple[float, float]:
     """Reducing the gradients and gathering the weights, if nothing hid them."""
-    link = scenario.link(layout.data, layout.tensor)
+    link = scenario.link(layout, "data")
     sizes = (4 * stage.trained_weights, scenario.element * stage.trained_weights)
     reduce, gather = (all_reduce(size, layout.data, link) / 2 for size in sizes)
     return reduce, gather
 
 
 def _shown_data_traffic(
-    scenario: Scenario, layout: Layout, stages: list[Stage], passes: list[Pass]
+    scenario: Scenario, layout: Layout, stages: Sequence[Stage], passes: list[Pass]
 ) -> float:
     def shown(stage: Stage, own: Pass) -> float:
         reduce, gather = data_traffic(scenario, layout, stage)
@@ -133,12 +142,9 @@ def _pipeline_traffic(scenario: Scenario, layout: Layout) -> float:
     if layout.pipeline == 1:
         return 0
     model = scenario.model
-    link = scenario.link(layout.pipeline, layout.tensor * layout.data)
+    link = scenario.link(layout, "pipeline")
     size = layout.micro_batch_size * scenario.samples.mean * model.hidden_size * scenario.element
-    hop = (
-        link.latency_s
-        + size / (layout.tensor if layout.sequence_parallel else 1) / link.bytes_per_s
-    )
+    hop = link.latency_s + size / layout.sequence_shards / link.bytes_per_s
     # The interleaved schedule sends while it computes.
     steady = layout.micro_batches * (
         layout.interleave * _SHOWS_ANYWAY if layout.interleave > 1 else 1

@@ -10,6 +10,7 @@ from nodewise.core.config import units
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.specs.architecture import Architecture
 from nodewise.errors import UserError, did_you_mean
+from nodewise.models.costs import weight_count
 
 # In the names of Snakemake's Slurm plugin.
 Resources = dict[str, int | str]
@@ -101,7 +102,7 @@ def cpu_resources(cluster: Cluster, model: Architecture | None, on: Partition | 
     wanted_mb = 2 * _PROCESS_MB
     if model:
         wanted_mb += max(
-            _proof_mb(model.weights), 12 * model.vocab_size * model.hidden_size // 2**20
+            _proof_mb(weight_count(model)), 12 * model.vocab_size * model.hidden_size // 2**20
         )
     return _common(cluster, cluster.cpu_partition, cluster.cpu_qos or cluster.qos) | {
         "nodes": 1,

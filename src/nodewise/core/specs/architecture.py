@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, JsonValue, PositiveFloat, PositiveInt
 
 
 class Rope(BaseModel):
@@ -44,20 +44,9 @@ class Architecture(BaseModel):
     sliding_window: PositiveInt | None = None
     qkv_bias: bool
     qk_norm: bool
+    # The settings that only this family has, which its `settings` names.
+    family_settings: dict[str, JsonValue] = {}
 
-    @property
-    def qkv_size(self) -> int:
-        return (self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
-
-    @property
-    def layer_weights(self) -> int:
-        """The elements of one layer's matrices."""
-        attention = self.qkv_size + self.num_attention_heads * self.head_dim
-        return self.hidden_size * (attention + 3 * self.intermediate_size)
-
-    @property
-    def weights(self) -> int:
-        """The elements of all matrices; norms and biases are too few to count."""
-        tables = 1 if self.tie_word_embeddings else 2
-        embeddings = tables * self.vocab_size * self.hidden_size
-        return self.num_hidden_layers * self.layer_weights + embeddings
+    def __hash__(self) -> int:
+        """pydantic's own would fail on that dict."""
+        return hash((self.model_type, self.num_hidden_layers, self.hidden_size))

@@ -10,7 +10,7 @@ from nodewise.core.config.units import DAY_S
 from nodewise.engines.base import Rule, Start, by, fixed, nonzero, usual
 from nodewise.engines.config_draft import Draft, Unknowable, listed, pick
 from nodewise.errors import UserError
-from nodewise.models.layout import check_batch
+from nodewise.models.valid_layouts import check_batch
 
 _SCHEDULES = {
     **{name: name for name in ("cosine", "linear", "constant")},

@@ -1,6 +1,7 @@
 """A config as Megatron-LM's flags. `megatron.py` reads them."""
 
 import itertools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,10 @@ from nodewise.engines.base import Engine, Rule, Start, by, fixed, nonzero, plain
 from nodewise.engines.config_draft import Draft, listed
 from nodewise.engines.megatron_lm.from_args import read_sources
 from nodewise.errors import UserError
-from nodewise.models.layout import check_batch
+from nodewise.models.families.dense import dense_layers
+from nodewise.models.families.registry import layers_of
+from nodewise.models.layout import data_size
+from nodewise.models.valid_layouts import check_batch
 
 
 def _adopt(draft: Draft, command: str) -> dict[str, Any]:
@@ -71,10 +75,10 @@ def _variables(arguments: list[str]) -> dict[str, str]:
 
 def _batch(start: Start) -> int:
     config = start.config
-    split = config.parallel.tensor * config.parallel.pipeline
-    split *= start.given.get("context_parallel_size", 1)
-    replicas, rest = divmod(config.cluster.world_size, split)
-    if rest:
+    context = start.given.get("context_parallel_size", 1)
+    sizes = (config.parallel.tensor, config.parallel.pipeline, context)
+    if (replicas := data_size(config.cluster.world_size, *sizes)) is None:
+        split = math.prod(sizes)
         raise UserError(f"the model is split over {split} ranks, which must divide the cluster's.")
     check_batch(config, replicas)
     return config.train.global_batch_size
@@ -102,9 +106,10 @@ def _of_shape(value: Callable[[Architecture], Any]) -> Rule:
     def read_off(start: Start) -> Any:
         if "num_layers" in start.given:
             return None
-        if start.run.model.shape is None:
+        # These flags describe Llama's layer, and no other.
+        if (model := start.run.model.shape) is None or [*layers_of(model)] != dense_layers(model):
             raise UserError("give this model's shape under engine.args, from num_layers on.")
-        return value(start.run.model.shape)
+        return value(model)
 
     return usual(read_off)
 

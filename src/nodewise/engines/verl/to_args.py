@@ -13,7 +13,7 @@ from nodewise.engines.config_draft import Draft
 from nodewise.engines.hf_trainer.arguments import recomputes
 from nodewise.engines.verl.from_args import ACTOR, AVERAGES, MODEL, OPTIM, ROLLOUT
 from nodewise.errors import UserError
-from nodewise.models.layout import check_batch
+from nodewise.models.valid_layouts import check_batch
 
 # The data that both verl and our evaluation can grade.
 _GRADED = (["gsm8k"], ["math"])

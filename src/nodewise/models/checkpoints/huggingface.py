@@ -21,7 +21,8 @@ from nodewise.models.checkpoints.weight_files import (
     SHARD_INDEX,
     huggingface_tensors,
 )
-from nodewise.models.weight_map import HF_EMBEDDING, HF_HEAD, Shape, huggingface_shapes
+from nodewise.models.families.base import Shape
+from nodewise.models.weight_map import HF_EMBEDDING, HF_HEAD, huggingface_shapes
 
 SHARD_BYTES = 5 * 10**9
 

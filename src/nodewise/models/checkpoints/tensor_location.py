@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nodewise.errors import UserError
-from nodewise.models.weight_map import Shape
+from nodewise.models.families.base import Shape
 
 # The dtypes that weights may have, by torch's names.
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}

@@ -22,12 +22,8 @@ from torch.utils.serialization import config as serialization
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.storage.files import write_json
-from nodewise.models.weight_map import Fused, Shape, fused_tensors
-
-_LINEAR_LAYERS = (
-    *("self_attention.linear_qkv", "self_attention.linear_proj"),
-    *("mlp.linear_fc1", "mlp.linear_fc2"),
-)
+from nodewise.models.families.base import Shape
+from nodewise.models.weight_map import Fused, fused_tensors
 
 
 def _stacked_shape(tensor: Fused, model: Architecture) -> Shape:
@@ -57,11 +53,10 @@ def write_torch_dist(
         items.append(WriteItem(MetadataIndex(tensor.key, offset), WriteItemType.SHARD, None, data))
         tensors[tensor.key, offset] = tensor
     # A strict load wants the place where Transformer Engine would keep each layer's FP8 state.
-    layers = model.num_hidden_layers
-    for name in _LINEAR_LAYERS:
-        for layer in range(layers):
-            index = MetadataIndex(f"decoder.layers.{name}._extra_state/shard_{layer}_{layers}")
-            items.append(WriteItem(index, WriteItemType.BYTE_IO))
+    for tensor in (tensor for tensor in tensors.values() if tensor.is_linear):
+        shard = "0_1" if tensor.layer is None else f"{tensor.layer}_{model.num_hidden_layers}"
+        index = MetadataIndex(f"{tensor.key.removesuffix('.weight')}._extra_state/shard_{shard}")
+        items.append(WriteItem(index, WriteItemType.BYTE_IO))
 
     class OnDemand(dcp.DefaultSavePlanner):
         def create_local_plan(self) -> SavePlan:

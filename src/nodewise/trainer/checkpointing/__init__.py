@@ -1,1 +1,1 @@
-"""Saves and loads the weights and the optimizer's state."""
+"""Saves checkpoints while training goes on, and names each once it is whole."""

@@ -13,7 +13,7 @@ from nodewise.cluster.agent import mailbox
 _PIECE_BYTES = 2**26
 
 
-def ship_to_first_rank(folder: Path, group: Any) -> None:
+def gather_to_first_rank(folder: Path, group: Any) -> None:
     """Every rank has written its part into its own disk's `folder`."""
     if (disk := os.environ.get("NODEWISE_DISK")) is None:
         return

@@ -9,28 +9,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from nodewise.cluster.agent import mailbox
 from nodewise.cluster.failures import Failure
 from nodewise.cluster.preflight.hosts import names
 from nodewise.core.storage.files import write_json
 from nodewise.core.storage.run_folder import RunFolder
+from nodewise.trainer.distributed import ProcessGroups
 
 _DEADLINE_S = 180
 # The size of the large message, and the GB/s below which a link is slow: 10 Gbit Ethernet is.
 _CPU, _ACCELERATOR = (2**20, 0.01), (2**26, 1.5)
 
 
-def check_links(folder: RunFolder, device: torch.device) -> None:
-    groups = {
-        "tensor": parallel_state.get_tensor_model_parallel_group(),
-        "pipeline": parallel_state.get_pipeline_model_parallel_group(),
-        "data": parallel_state.get_data_parallel_group(),
-    }
+def check_links(folder: RunFolder, groups: ProcessGroups, device: torch.device) -> None:
     size, slow = _CPU if device.type == "cpu" else _ACCELERATOR
     model = "CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
-    own = {name: _measure(name, g, size, device) for name, g in groups.items() if g.size() > 1}
+    own = {name: _measure(name, g, size, device) for name, g in groups.of.items() if g.size() > 1}
     ranks: list[Any] = [None] * dist.get_world_size()
     me: dict[str, Any] = {"host": socket.gethostname(), "device": model}
     if device.type == "cuda":

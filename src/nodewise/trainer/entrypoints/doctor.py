@@ -2,10 +2,12 @@
 
 from nodewise.core.specs.tasks import DoctorTask
 from nodewise.core.storage.run_folder import RunFolder
-from nodewise.models.layout import Layout, layout_of
+from nodewise.models.layout import Layout
+from nodewise.models.valid_layouts import layout_of
 from nodewise.trainer import distributed
 from nodewise.trainer.entrypoints.collective_check import check_links
 from nodewise.trainer.kernels.choose import kernels_for
+from nodewise.trainer.model.backends import form_groups
 
 
 def run(task: DoctorTask) -> None:
@@ -13,9 +15,9 @@ def run(task: DoctorTask) -> None:
     distributed.join_from_environment(device, task.run.config.cluster)
     run, world = task.run, task.run.config.cluster.world_size
     # Another trainer forms groups of its own, so the one that is timed is of all ranks.
-    everyone = Layout(1, 1, world, 1, False, 1, 1, ())
-    distributed.arrange(layout_of(run.config, run.model.architecture) if run.is_mcore else everyone)
-    check_links(RunFolder(run.folder), device)
+    everyone = Layout(data=world)
+    layout = layout_of(run.config, run.model.architecture) if run.is_mcore else everyone
+    check_links(RunFolder(run.folder), form_groups(layout, device), device)
     if run.is_mcore:
         kernels_for(device)
     distributed.leave()

@@ -1,23 +1,20 @@
 """Evaluates the model that another framework's trainer began with, and the one that it made."""
 
-import torch
-
 from nodewise.core.specs.tasks import EvaluateTask
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.checkpoints import folders
-from nodewise.models.layout import layout_of
+from nodewise.models.valid_layouts import layout_of
 from nodewise.trainer import distributed
 from nodewise.trainer.evaluation.evaluate import evaluate
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.backends import build_model, dtype_of, form_groups
 
 
 def run(task: EvaluateTask) -> None:
     config, architecture = task.run.config, task.run.model.architecture
     device = distributed.claim_device(config.cluster.accelerator)
     distributed.join_from_environment(device, config.cluster)
-    distributed.arrange(layout := layout_of(config, architecture))
-    dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
-    model = Model(architecture, layout, dtype, device)
+    groups = form_groups(layout_of(config, architecture), device)
+    model = build_model(architecture, groups, dtype_of(config), device)
     for name, entry in task.models.items():
         model.load(folders.weights_of(entry))
         evaluate(model, task.run).write(RunFolder(task.run.folder).evaluation(name))

@@ -15,8 +15,9 @@ from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.files import staged_folder
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.checkpoints import folders
-from nodewise.models.layout import Layout, layout_of
+from nodewise.models.valid_layouts import layout_of
 from nodewise.trainer import distributed, memory
+from nodewise.trainer.distributed import ProcessGroups
 from nodewise.trainer.entrypoints.collective_check import check_links
 from nodewise.trainer.entrypoints.rank_info import record_ranks
 from nodewise.trainer.evaluation.evaluate import evaluate
@@ -24,7 +25,8 @@ from nodewise.trainer.export.assets import write_assets
 from nodewise.trainer.export.verified_convert import export_model
 from nodewise.trainer.loop import train
 from nodewise.trainer.method_steps import Steps
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.backends import build_model, dtype_of, form_groups
+from nodewise.trainer.model.interface import Model
 from nodewise.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -42,12 +44,11 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
     assets = folder.checkpoints / folders.ASSETS
     if leads and task.purpose == "run":
         write_assets(task.run, assets)
-    layout = layout_of(task.run.config, task.run.model.architecture)
-    distributed.arrange(layout)
+    groups = form_groups(layout_of(task.run.config, task.run.model.architecture), device)
     if mailbox.folder():
-        check_links(folder, device)
+        check_links(folder, groups, device)
     with memory.limit(device, task.run.config.cluster.memory_limit_gb):
-        is_whole = _train_and_evaluate(task, layout, device)
+        is_whole = _train_and_evaluate(task, groups, device)
     # Graphs that hold collectives must go before their process groups.
     gc.collect()
     distributed.leave()
@@ -59,12 +60,11 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
         log.info("Exported %s.", folder.export)
 
 
-def _train_and_evaluate(task: TrainTask, layout: Layout, device: torch.device) -> bool:
+def _train_and_evaluate(task: TrainTask, groups: ProcessGroups, device: torch.device) -> bool:
     """False if it was asked to stop early."""
     run, folder = task.run, RunFolder(task.run.folder)
-    dtype = torch.bfloat16 if run.config.train.precision == "bf16" else torch.float32
-    model = Model(run.model.architecture, layout, dtype, device)
-    log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), layout)
+    model = build_model(run.model.architecture, groups, dtype_of(run.config), device)
+    log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), model.layout)
     record_ranks(folder, device)
 
     if "base" in task.evaluate or not task.done:

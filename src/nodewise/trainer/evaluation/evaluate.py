@@ -12,7 +12,7 @@ from nodewise.core.specs.run import RewardSpec, RunSpec
 from nodewise.core.storage.files import write_json, write_lines
 from nodewise.data.samples import Question, Samples
 from nodewise.trainer.evaluation.loss import validation_loss
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.interface import Model
 from nodewise.trainer.rollout import statistics
 from nodewise.trainer.rollout.build import collecting, generator_for
 from nodewise.trainer.rollout.collect import Group

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from nodewise.data.samples import Samples
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.interface import Model
 from nodewise.trainer.packing import Pack, pack, round_up
 
 
@@ -18,7 +18,7 @@ def validation_loss(model: Model, samples: Samples, limit: int) -> float | None:
         group = [samples[number] for number in numbers]
         size = round_up(sum(len(sample.inputs) for sample in group), model.token_multiple)
         log_probs = _log_probs(model, pack(group, size).to(model.device))
-        if log_probs is not None and model.speaks:
+        if log_probs is not None and model.is_reporting_rank:
             totals[0] -= log_probs.sum(dtype=torch.float64)
             totals[1] += len(log_probs)
     dist.all_reduce(totals)

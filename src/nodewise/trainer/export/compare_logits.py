@@ -10,6 +10,7 @@ import torch
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.errors import NodewiseError
+from nodewise.models.costs import weight_count
 from nodewise.trainer.packing import pack_prompts
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _TOKENS = 256
 
 def fits(model: Architecture, device: torch.device) -> bool:
     """Whether this process can hold the model in fp32, beside the file it loads it from."""
-    if 8 * model.weights + 16 * _TOKENS * model.vocab_size < _free_bytes(device):
+    if 8 * weight_count(model) + 16 * _TOKENS * model.vocab_size < _free_bytes(device):
         return True
     log.info("The model is too large to compare logits here; checksums alone prove it.")
     return False
@@ -36,7 +37,7 @@ def compare_logits(
     from transformers import AutoModelForCausalLM
 
     from nodewise.trainer import distributed
-    from nodewise.trainer.model.gpt import Model
+    from nodewise.trainer.model.backends import whole_model
 
     length = min(_TOKENS, model.sliding_window or _TOKENS)
     ids = torch.randint(model.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
@@ -54,7 +55,7 @@ def compare_logits(
         del reference
         gc.collect()
         with distributed.alone(distributed.claim_device(device.type)):
-            ours = Model.whole(model, torch.float32, device)
+            ours = whole_model(model, torch.float32, device)
             ours.load(megatron)
             pack = pack_prompts([ids.tolist()], 1).to(device)
             found = ours.infer(pack, lambda head, hidden: head.logits(hidden))

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.interface import Model
 
 
 class Reference:
     def __init__(self, model: Model, base: Path | None, offload: bool) -> None:
         """`base` is the checkpoint to read, if the model no longer has its weights."""
-        self._weights = [p for c in model.chunks for p in c.parameters() if p.requires_grad]
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self._values = [weight.detach().clone() for weight in self._weights]
         if base:
             with self.in_place():

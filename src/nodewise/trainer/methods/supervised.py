@@ -8,13 +8,13 @@ from typing import Self
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import TrainTask
 from nodewise.data.samples import Sample, Samples
-from nodewise.models.flops import step_flops
 from nodewise.trainer.batches import prefetched
 from nodewise.trainer.evaluation.loss import validation_loss
 from nodewise.trainer.method_steps import Steps
 from nodewise.trainer.methods.training_data import TrainingData
+from nodewise.trainer.model.interface import Loss
 from nodewise.trainer.packing import Pack
-from nodewise.trainer.trainer import Loss, Metrics, Trainer
+from nodewise.trainer.trainer import Metrics, Trainer
 
 
 class Supervised(Steps):
@@ -43,8 +43,7 @@ class Supervised(Steps):
             batch = next(self._batches)
             packs = [pack.to(model.device) for pack in batch.packs]
         loss, norm = trainer.update(packs, self.loss(packs, batch.targets))
-        trained = trainer.config.train.last_layers
-        flops = step_flops(model.architecture, batch.lengths, batch.targets, trained)
+        flops = model.step_flops(batch.lengths, batch.targets)
         return trainer.measure(started, sum(batch.lengths), flops, loss, norm)
 
 

@@ -1,6 +1,8 @@
 """Causal attention within each sequence of a pack, by the fastest kernel that torch has for it."""
 
 import functools
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,18 +16,52 @@ _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBa
 _CUDNN_MULTIPLE = 1024
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
-    """All are [tokens, heads, dim]; keys and values may have fewer heads."""
-    count, even = len(pack.lengths), pack.is_even
+class KVCache(Protocol):
+    """Stands in for attention while generating."""
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, inputs: "AttentionInputs"
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """All that a layer's attention gets besides the hidden states."""
+
+    lengths: tuple[int, ...]
+    cu_seqlens: Tensor
+    # No sequence is longer. If the pack is even, all are that long.
+    max_seqlen: int
+    is_even: bool
+    position_ids: Tensor
+    # Of each token's rotary angles.
+    cos: Tensor
+    sin: Tensor
+    cache: KVCache | None = None
+
+    @classmethod
+    def of(cls, pack: Pack, cos: Tensor, sin: Tensor, cache: KVCache | None = None) -> Self:
+        shape = (pack.lengths, pack.cu_seqlens, pack.max_seqlen, pack.is_even)
+        return cls(*shape, pack.position_ids, cos, sin, cache)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """All are [tokens, heads, dim]; k and v may have fewer heads. Layers count from 0."""
+        if self.cache is None:
+            return causal_attention(q, k, v, self)
+        return self.cache.attend(layer, q, k, v, self)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs) -> Tensor:
+    count, even = len(inputs.lengths), inputs.is_even
     flash = has_flash(q.device, q.dtype, q.shape[-1])
-    if flash and even and pack.longest % _CUDNN_MULTIPLE == 0:
+    if flash and even and inputs.max_seqlen % _CUDNN_MULTIPLE == 0:
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_ANY_LENGTH], set_priority=True):
             return _batched(q, k, v, count)
     if flash:
         # The public varlen_attn takes no grouped queries in torch 2.11; the operator below it does.
-        edges, longest = pack.boundaries, pack.longest
+        cu_seqlens, longest = inputs.cu_seqlens, inputs.max_seqlen
         out: Tensor = torch.ops.aten._flash_attention_forward(
-            q, k, v, edges, edges, longest, longest, 0.0, True, False
+            q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, True, False
         )[0]
         return out
     if q.is_cuda:
@@ -34,7 +70,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
     with sdpa_kernel(_ANY_LENGTH):
         if even:
             return _batched(q, k, v, count)
-        parts = (x.split(pack.lengths) for x in (q, k, v))
+        parts = (x.split(inputs.lengths) for x in (q, k, v))
         return torch.cat([_batched(qs, ks, vs, 1) for qs, ks, vs in zip(*parts, strict=True)])
 
 

@@ -7,6 +7,16 @@ import torch
 from nodewise.core.specs.architecture import Architecture, Rope
 
 
+class Rotary:
+    def __init__(self, model: Architecture, device: torch.device) -> None:
+        self._frequencies, self._gain = frequencies(model).to(device), model.rope.attention_factor
+
+    def cos_and_sin(self, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        angles = torch.outer(position_ids.float(), self._frequencies)
+        cos, sin = angles.cos(), angles.sin()
+        return (cos, sin) if self._gain == 1 else (cos * self._gain, sin * self._gain)
+
+
 def frequencies(model: Architecture) -> torch.Tensor:
     rope = model.rope
     plain = 1.0 / rope.rope_theta ** (torch.arange(0, model.head_dim, 2).float() / model.head_dim)

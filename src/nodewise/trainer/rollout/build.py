@@ -10,7 +10,7 @@ from nodewise.data.preprocessing.tokenizer import load_tokenizer
 from nodewise.data.rewards.scorer import Scorer
 from nodewise.data.summary import TOKENIZER
 from nodewise.trainer.export.assets import stop_ids
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.interface import Model
 from nodewise.trainer.rollout.collect import Collector
 from nodewise.trainer.rollout.decoder import Decoder
 from nodewise.trainer.rollout.interface import Generator, Sampling

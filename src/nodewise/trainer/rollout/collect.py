@@ -14,7 +14,7 @@ from nodewise.cluster.agent import mailbox
 from nodewise.data.rewards.scorer import Score, Scorer
 from nodewise.data.samples import Question
 from nodewise.errors import UserError
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.interface import Model
 from nodewise.trainer.packing import balance
 from nodewise.trainer.rollout.interface import Answer, Generator, Request
 
@@ -60,7 +60,7 @@ class Collector:
         requests = [Request(questions[n // each].prompt, tokens, _seed(seed, n)) for n in mine]
         finished = {}
         for place, answer in generator.generate(requests):
-            if self._model.speaks:
+            if self._model.is_reporting_rank:
                 said = answer.tokens if answer.truncated else answer.tokens[:-1]
                 number = mine[place]
                 text = self._opening(questions[number // each]) + self.decode(said.tolist())

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from nodewise.trainer import memory
 from nodewise.trainer.kernels.choose import Kernels, kernels_for
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.interface import Model
 from nodewise.trainer.packing import round_up
 from nodewise.trainer.rollout.interface import Answer, Request, Sampling
 from nodewise.trainer.rollout.kv_cache import bytes_per_token
@@ -79,8 +78,8 @@ class Decoder:
         if self._graphs and self._has_run:
             keepable = max(keepable, memory.spare_at_peak(model.device) / 2)
         own = torch.tensor([now // slot, int(keepable // slot), self._graphs], device=model.device)
-        if model.layout.tensor * model.layout.pipeline > 1:
-            dist.all_reduce(own, dist.ReduceOp.MIN, parallel_state.get_model_parallel_group())
+        if model.layout.replica_size > 1:
+            dist.all_reduce(own, dist.ReduceOp.MIN, model.groups.replica)
         fitting, kept, graphs = own.tolist()
         count = max(1, min(wanted, int(_TAKEN * fitting) - 1))
         slots, self._has_run = Slots(model, self._sampling, count, capacity, bool(graphs)), True

@@ -1,4 +1,4 @@
-"""Keys and values of this rank's layers and heads, with a slot for each running sequence."""
+"""The KV cache of this rank's layers and heads, with a slot for each running sequence."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from nodewise.trainer.kernels.choose import kernels_for
-from nodewise.trainer.model.attention import attend
-from nodewise.trainer.model.gpt import Model
-from nodewise.trainer.packing import Pack
+from nodewise.trainer.model.attention import AttentionInputs, causal_attention
+from nodewise.trainer.model.interface import Model
 
 # By layer number: [keys and values, slots, KV heads, capacity, dim].
 Layers = dict[int, Tensor]
@@ -18,24 +17,20 @@ Layers = dict[int, Tensor]
 
 def bytes_per_token(model: Model) -> int:
     """On the stage with the most layers, so that all ranks say the same."""
-    layout, shape = model.layout, model.architecture
-    layers = max(sum(layout.chunk_layers[s :: layout.pipeline]) for s in range(layout.pipeline))
-    width = 2 * shape.num_key_value_heads // layout.tensor * shape.head_dim
-    return layers * width * model.dtype.itemsize
+    stages = (model.kv_shapes(stage).values() for stage in range(model.layout.pipeline))
+    return 2 * max(sum(map(math.prod, layers)) for layers in stages) * model.dtype.itemsize
 
 
 def allocate(model: Model, slots: int, capacity: int) -> Layers:
-    heads = model.architecture.num_key_value_heads // model.layout.tensor
-    shape = (2, slots, heads, capacity, model.architecture.head_dim)
-
-    def zeros() -> Tensor:
+    def zeros(heads: int, dim: int) -> Tensor:
+        shape = (2, slots, heads, capacity, dim)
         if model.device.type != "cpu":
             return torch.zeros(shape, dtype=model.dtype, device=model.device)
         # NumPy's zeros take memory only where they are written.
         raw = np.zeros(math.prod(shape) * model.dtype.itemsize, dtype=np.uint8)
         return torch.from_numpy(raw).view(model.dtype).view(shape)
 
-    return {layer.layer_number: zeros() for c in model.chunks for layer in c.decoder.layers}
+    return {layer: zeros(*sizes) for layer, sizes in model.kv_shapes().items()}
 
 
 @dataclass
@@ -43,15 +38,17 @@ class Prefill:
     """Attends as training does, and copies each prompt to all the slots that share it."""
 
     layers: Layers
-    # For each copied token: its place in the pack, and its slot.
-    places: Tensor
+    # For each copied token: its index in the pack, and its slot.
+    indices: Tensor
     slots: Tensor
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
-        positions = pack.positions[self.places]
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs
+    ) -> Tensor:
+        positions = inputs.position_ids[self.indices]
         for kept, new in zip(self.layers[layer], (k, v), strict=True):
-            kept[self.slots, :, positions] = new[self.places]
-        return attend(q, k, v, pack)
+            kept[self.slots, :, positions] = new[self.indices]
+        return causal_attention(q, k, v, inputs)
 
 
 @dataclass
@@ -61,7 +58,9 @@ class Decode:
     layers: Layers
     slots: Tensor
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs
+    ) -> Tensor:
         keys, values = self.layers[layer]
         kernels = kernels_for(q.device)
-        return kernels.attend_to_cache(q, k, v, keys, values, self.slots, pack.positions)
+        return kernels.attend_to_cache(q, k, v, keys, values, self.slots, inputs.position_ids)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
 from nodewise.cluster.agent import mailbox
 from nodewise.trainer import memory
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.attention import KVCache
 from nodewise.trainer.model.head import Head
+from nodewise.trainer.model.interface import Model
 from nodewise.trainer.packing import Pack, pack_prompts, round_up
 from nodewise.trainer.rollout import kv_cache
 from nodewise.trainer.rollout.interface import Answer, Request, Sampling
@@ -34,7 +34,7 @@ class Slots:
         self._entropy = torch.zeros(rows, device=device)
         self._length, self._limit, self._seed = self._tokens.new_ones((3, rows))
         self._done = torch.ones(rows, dtype=torch.bool, device=device)
-        self._is_stop = self._done.new_zeros(model.architecture.vocab_size)
+        self._is_stop = self._done.new_zeros(model.vocab_size)
         self._is_stop[[stop for stop in sampling.stop_ids if stop < len(self._is_stop)]] = True
         self._seen = None
         if sampling.repetition_penalty != 1:
@@ -48,7 +48,7 @@ class Slots:
         """Run each group's prompt once, and draw every member's first token."""
         prompts = [next(iter(group.values())).prompt for group in groups]
         pack = pack_prompts(prompts, self._model.token_multiple)
-        edges = pack.boundaries.tolist()
+        edges = pack.cu_seqlens.tolist()
         members = [(n, slot, r) for n, group in enumerate(groups) for slot, r in group.items()]
         facts = [
             (slot, len(r.prompt), len(r.prompt) + r.max_new_tokens, r.seed, edges[n + 1] - 1)
@@ -58,15 +58,14 @@ class Slots:
         copies = [(np.arange(edges[n], edges[n + 1]), slot) for n, slot, _ in members]
         pairs = np.concatenate([np.stack(np.broadcast_arrays(*c)) for c in copies], axis=1)
         device = self._model.device
-        pack, (places, owners) = pack.to(device), torch.from_numpy(pairs).to(device)
+        pack, (indices, owners) = pack.to(device), torch.from_numpy(pairs).to(device)
         slots, lengths, limits, seeds, ends = torch.tensor(facts, device=device).t()
         self._length[slots], self._limit[slots], self._seed[slots] = lengths, limits, seeds
         self._done[slots], self._entropy[slots] = False, 0
         if self._seen is not None:
             self._seen[slots] = False
-            self._seen[owners, pack.ids[places]] = True
-        pack.cache = kv_cache.Prefill(self._cache, places, owners)
-        self._extend(pack, slots, ends)
+            self._seen[owners, pack.input_ids[indices]] = True
+        self._extend(pack, kv_cache.Prefill(self._cache, indices, owners), slots, ends)
 
     def advance(self, running: list[int], steps: int) -> None:
         """A slot that finishes meanwhile stays as it is."""
@@ -107,18 +106,16 @@ class Slots:
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             self._step(slots)
         self._graphs[len(slots)] = graph, slots
-        # Megatron gathers into buffers that it replaces, and frees, when a longer pack comes.
-        self._recorded_buffers += parallel_state.get_global_memory_buffer().buffer.values()
+        self._recorded_buffers += self._model.scratch_buffers()
         memory.count_graphs(self._model.device)
 
     def _step(self, slots: Tensor) -> None:
         positions, unused = self._length[slots] - 1, slots[:0]
         ids = self._tokens[slots, positions]
         pack = Pack((1,) * len(slots), ids, positions, unused, unused, unused)
-        pack.cache = kv_cache.Decode(self._cache, slots)
-        self._extend(pack, slots, None)
+        self._extend(pack, kv_cache.Decode(self._cache, slots), slots, None)
 
-    def _extend(self, pack: Pack, slots: Tensor, ends: Tensor | None) -> None:
+    def _extend(self, pack: Pack, cache: KVCache, slots: Tensor, ends: Tensor | None) -> None:
         """Add a token to each slot, from the hidden states at `ends`, or from all."""
         model, lengths = self._model, self._length[slots]
 
@@ -127,11 +124,11 @@ class Slots:
             seen = None if self._seen is None else self._seen[slots]
             return sample(logits, self._sampling, self._seed[slots], lengths, seen)
 
-        drawn = model.infer(pack, draw)
+        drawn = model.infer(pack, draw, cache)
         if drawn is None:
             drawn = self._entropy.new_empty((3, len(slots)))
         if model.layout.pipeline > 1:
-            group = parallel_state.get_pipeline_model_parallel_group()
+            group = model.groups.of["pipeline"]
             dist.broadcast(drawn, group=group, group_src=model.layout.pipeline - 1)
         # Logits that are not finite can give an id beyond the vocabulary.
         tokens, live = drawn[0].long().clamp_(0, len(self._is_stop) - 1), ~self._done[slots]

@@ -11,8 +11,9 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.engines.base import given_in
 from nodewise.engines.registry import ENGINES
 from nodewise.errors import UserError
-from nodewise.models.layout import tensor_sizes
+from nodewise.models.costs import weight_count
 from nodewise.models.resolve import resolve_model
+from nodewise.models.valid_layouts import tensor_sizes
 from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.checks import check_inputs
@@ -73,7 +74,7 @@ def _for_mcore(run: RunSpec) -> RunSpec:
     """It names only files that are here, as a compute node may have no network."""
     theirs, model = run.config, run.model.architecture
     ranks, tensor = theirs.cluster.ranks_per_node, 1
-    if model.weights > _ONE_DEVICE:
+    if weight_count(model) > _ONE_DEVICE:
         tensor = max(size for size in tensor_sizes(model) if all(n % size == 0 for n in ranks))
     files = [str(file.path) for file in run.valid_data.files]
     kept = {"name", "seed", "results_dir", "cache_dir", "cluster", "eval"}

@@ -15,7 +15,7 @@ from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.files import read_json, write_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.summary import read_summary
-from nodewise.models.layout import layout_of
+from nodewise.models.valid_layouts import layout_of
 from nodewise.workflow.plan.code_snapshot import Code
 
 _PACKAGES = ("snakemake", "snakemake-executor-plugin-slurm", "optuna", "mlflow", "pydantic")

@@ -17,7 +17,7 @@ from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.cache import fingerprint
 from nodewise.engines.registry import check_layout
 from nodewise.errors import UserError
-from nodewise.models.layout import divisors, tensor_sizes
+from nodewise.models.valid_layouts import divisors, tensor_sizes
 from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 
 Space = dict[str, list[Any] | Range]

@@ -21,7 +21,7 @@ from nodewise.models.checkpoints.megatron.shards import (
 from nodewise.models.checkpoints.tensor_location import Stored
 from nodewise.models.checkpoints.torch_archive import Pickles, is_weight, reading
 from nodewise.models.checkpoints.unpickler import torch_name
-from nodewise.models.weight_map import Shape
+from nodewise.models.families.base import Shape
 
 _STACKED = "decoder.layers."
 _OPTIMIZER = ("optimizer.", "chained_")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nodewise.models.checkpoints.tensor_location import Stored
-from nodewise.models.weight_map import Shape
+from nodewise.models.families.base import Shape
 
 GATE_AND_UP = "mlp.linear_fc1.weight"
 LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")

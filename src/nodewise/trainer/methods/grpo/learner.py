@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nodewise.core.config.methods.grpo import settings_of
-from nodewise.models.flops import forward_flops, step_flops
 from nodewise.trainer.methods.grpo.advantages import Experience, experiences
 from nodewise.trainer.methods.grpo.loss import Objective
 from nodewise.trainer.methods.reference import Reference
@@ -50,7 +49,7 @@ class Learner:
             edges = itertools.pairwise(len(groups) * n // count for n in range(count + 1))
             updates = [self._prepare(groups[start:stop]) for start, stop in edges]
         if self._reference or count > 1:
-            with trainer.optimizer.settled():
+            with trainer.optimizer.params_gathered():
                 self._look_ahead(updates)
         with trainer.clock.phase("update_actor"):
             losses, norms = zip(*map(self._update, updates), strict=True)
@@ -97,16 +96,16 @@ class Learner:
         return self._trainer.update(update.packs, loss)
 
     def _flops(self, updates: list[_Update]) -> int:
-        shape, trained = self._model.architecture, self._trainer.config.train.last_layers
+        model = self._model
         return sum(
-            step_flops(shape, u.lengths, u.targets, trained)
-            + (bool(self._reference) + (n > 0)) * forward_flops(shape, u.lengths, u.targets)
+            model.step_flops(u.lengths, u.targets)
+            + (bool(self._reference) + (n > 0)) * model.forward_flops(u.lengths, u.targets)
             for n, u in enumerate(updates)
         )
 
     def _metrics(self, updates: list[_Update]) -> Metrics:
         sums = torch.stack([o.sums for u in updates for o in u.objectives]).sum(dim=0)
-        sums *= self._model.speaks
+        sums *= self._model.is_reporting_rank
         if self._model.layout.world > 1:
             dist.all_reduce(sums)
         tokens, *totals = sums.tolist()

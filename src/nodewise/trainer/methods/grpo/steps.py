@@ -16,7 +16,6 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.rewards.zero_advantage import SILENT_STEPS, missing_signal
 from nodewise.data.samples import Question
 from nodewise.models.checkpoints import folders
-from nodewise.models.flops import forward_flops
 from nodewise.trainer.evaluation.evaluate import evaluate
 from nodewise.trainer.method_steps import Steps
 from nodewise.trainer.methods.grpo.learner import Learner
@@ -66,7 +65,7 @@ class GrpoSteps(Steps):
 
     def step(self, step: int) -> Metrics:
         started, rewards = time.perf_counter(), self._collector.scorer.rewards
-        with self._trainer.optimizer.settled():
+        with self._trainer.optimizer.params_gathered():
             rounds, kept = self._roll_out(step)
         learned = self._learner.learn(kept)
         groups = [group for found in rounds for group in found.groups]
@@ -100,11 +99,11 @@ class GrpoSteps(Steps):
 
     def _generation_flops(self, groups: list[Group]) -> int:
         """A group's prompt is run once."""
-        shape, total = self._trainer.model.architecture, 0
+        model, total = self._trainer.model, 0
         for question, rollouts in groups:
             prompt, answers = len(question.prompt), [len(r.answer.tokens) for r in rollouts]
-            total += forward_flops(shape, [prompt + n - 1 for n in answers], sum(answers))
-            total -= forward_flops(shape, [prompt] * (len(answers) - 1), 0)
+            total += model.forward_flops([prompt + n - 1 for n in answers], sum(answers))
+            total -= model.forward_flops([prompt] * (len(answers) - 1), 0)
         return total
 
     def _log_answers(self, step: int, groups: list[Group]) -> None:

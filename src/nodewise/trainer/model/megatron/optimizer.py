@@ -1,8 +1,12 @@
-"""Megatron's distributed AdamW, with a fused update and clipping that never stalls the host."""
+"""Megatron's distributed optimizer, which is ZeRO-1: each replica keeps a share of the state.
+
+Its update is torch's fused AdamW, and clipping never stalls the host.
+"""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,24 +21,27 @@ from torch import Tensor
 
 from nodewise.core.config.schema import Config
 from nodewise.core.config.sections.train import Train
-from nodewise.trainer import compat
-from nodewise.trainer.model.gpt import Model
+from nodewise.trainer.model.interface import OPTIMIZER_WAIT, Model, Optimizer
+from nodewise.trainer.model.megatron import compat
+from nodewise.trainer.model.megatron.checkpoint import ShardedSnapshot, load_shards, sharded_weights
+from nodewise.trainer.model.megatron.optimizer_shards import Owned, optimizer_shards
+from nodewise.trainer.model.megatron.timers import Timers
 from nodewise.trainer.timers import Clock
 
 
-class Owned(NamedTuple):
-    """The stretch of one flattened parameter whose optimizer state this rank holds."""
-
-    parameter: torch.nn.Parameter
-    start: int
-    state: dict[str, Tensor]
-
-
-class Optimizer:
+class DistributedAdamW(Optimizer):
     """Make it once the model has its weights: the fp32 master copy is taken from them."""
 
-    def __init__(self, model: Model, config: Config, total_steps: int, clock: Clock) -> None:
-        train = config.train
+    def __init__(
+        self,
+        model: Model,
+        chunks: list[Any],
+        frozen_layers: int,
+        config: Config,
+        total_steps: int,
+        clock: Clock,
+    ) -> None:
+        train, self._bare_chunks, self._frozen_layers = config.train, chunks, frozen_layers
         self._model, self._clip, self._clock = model, train.clip_grad, clock
         self._updates_per_step = config.updates_per_step
         self.overlaps = config.parallel.overlap and model.layout.data > 1
@@ -51,7 +58,7 @@ class Optimizer:
             params_dtype=model.dtype,
             use_distributed_optimizer=True,
             overlap_param_gather=self.overlaps,
-            timers=clock,
+            timers=Timers(clock),
         )
         self._megatron = get_megatron_optimizer(
             settings, self.chunks, use_gloo_process_groups=False
@@ -78,7 +85,7 @@ class Optimizer:
         )
 
     def _wrap_for_data_parallel(self) -> list[Any]:
-        config = self._model.config
+        config = self._bare_chunks[0].config
         settings = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
@@ -87,7 +94,7 @@ class Optimizer:
         )
         chunks = [
             DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
-            for number, chunk in enumerate(self._model.chunks)
+            for number, chunk in enumerate(self._bare_chunks)
         ]
         config.finalize_model_grads_func = lambda chunks, _tokens, **options: finalize_model_grads(
             chunks, None, **options
@@ -99,7 +106,6 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
-        """The rate of the coming step."""
         return float(self._schedule.get_lr({}))
 
     def zero_gradients(self) -> None:
@@ -107,7 +113,6 @@ class Optimizer:
             chunk.zero_grad_buffer()
 
     def step(self) -> Tensor:
-        """Clip and update. Returns the gradient's norm before clipping."""
         self._megatron.prepare_grads()
         squares = torch.zeros((), dtype=torch.float64, device=self._model.device)
         if gradients := [g for part in self._parts for g in part.get_grads_for_grad_norm()]:
@@ -116,7 +121,7 @@ class Optimizer:
             squares += torch.stack(torch._foreach_norm(gradients, 2, dtype=exact)).square().sum()
         if self._model.layout.world > 1:
             # Later stages finish their passes first, and idle here.
-            with self._clock.phase("optimizer's wait"):
+            with self._clock.phase(OPTIMIZER_WAIT):
                 dist.all_reduce(squares)
         norm = squares.sqrt().float()
         if self._clip:
@@ -127,19 +132,16 @@ class Optimizer:
         return norm
 
     def advance(self) -> None:
-        """To the next step's rate. All updates within a step share theirs."""
         self._schedule.step(1)
 
     @contextlib.contextmanager
-    def settled(self) -> Iterator[None]:
-        """Every rank has the current weights, and running the model gathers none."""
+    def params_gathered(self) -> Iterator[None]:
         self.finish()
         yield
         for chunk in self.chunks if self.overlaps else ():
             chunk.enable_forward_pre_hook()
 
     def finish(self) -> None:
-        """Gather the last update's weights, and leave the model fit for use without us."""
         for chunk in self.chunks if self.overlaps else ():
             chunk.disable_forward_pre_hook()
 
@@ -155,7 +157,16 @@ class Optimizer:
                     parameter, part._get_model_param_range_map(parameter)["param"].start, state
                 )
 
-    def resume_after(self, step: int) -> None:
+    def make_snapshot(self) -> ShardedSnapshot:
+        return ShardedSnapshot(self._sharded_state, self._model.device)
+
+    def _sharded_state(self) -> dict[str, Any]:
+        weights = sharded_weights(self._bare_chunks)
+        return weights | {"optimizer": optimizer_shards(self.owned(), weights, self._frozen_layers)}
+
+    def load(self, folder: Path, step: int) -> None:
+        wanted = {"optimizer": self._sharded_state()["optimizer"]}
+        load_shards(wanted, folder, validate_access_integrity=False)
         self._schedule.step(step - self._schedule.num_steps)
         for part in self._parts:
             for state in part.optimizer.state.values():

@@ -13,6 +13,8 @@ from megatron.core.optimizer import optimizer
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel import layers
 
+from nodewise.trainer.model.weight_gradients import add_weight_gradient, placeholder_gradient
+
 
 def _current_device() -> None:
     """Buffers and parameters are made on `torch.cuda.current_device()`."""
@@ -74,16 +76,6 @@ def run_on_cpu() -> None:
         patch()
 
 
-def add_weight_gradient(inputs: torch.Tensor, d_out: torch.Tensor, total: torch.Tensor) -> None:
-    """Add a linear layer's weight gradient to its fp32 sum, inside the matrix product."""
-    if inputs.dtype == total.dtype:
-        total.addmm_(d_out.t(), inputs)
-    elif total.is_cuda:
-        torch.addmm(total, d_out.t(), inputs, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(d_out.t().float(), inputs.float())
-
-
 class _Embedding(torch.autograd.Function):
     """Megatron's may sum a frequent token's gradients in bf16, which loses several per cent."""
 
@@ -96,12 +88,6 @@ class _Embedding(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         ctx.weight.main_grad.index_add_(0, ctx.ids.flatten(), gradients[0].flatten(0, -2).float())
         return None, placeholder_gradient(ctx.weight)
-
-
-def placeholder_gradient(weight: Any) -> torch.Tensor:
-    """For a gradient that is in `main_grad` already. Megatron's hook wants one, and ignores it."""
-    weight.grad_added_to_main_grad = True
-    return torch.empty_like(weight)
 
 
 def fuse_gradient_accumulation() -> None:

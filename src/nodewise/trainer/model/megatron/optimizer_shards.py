@@ -6,17 +6,25 @@ gathers the entire state into the host memory of every data parallel rank; this 
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from torch import Tensor
 
-from nodewise.trainer.optimizer import Optimizer, Owned
+
+class Owned(NamedTuple):
+    """The stretch of one flattened parameter whose optimizer state this rank holds."""
+
+    parameter: torch.nn.Parameter
+    start: int
+    state: dict[str, Tensor]
 
 
 def optimizer_shards(
-    optimizer: Optimizer, model_state: dict[str, Any], frozen_layers: int
+    held: Iterable[Owned], model_state: dict[str, Any], frozen_layers: int
 ) -> dict[int, ShardedTensor]:
     """Frozen layers have no state, so the stack of layers starts after them.
 
@@ -29,7 +37,7 @@ def optimizer_shards(
     }
     shards = (
         shard
-        for owned in optimizer.owned()
+        for owned in held
         for shard in _shards(owned, described[id(owned.parameter)], frozen_layers)
     )
     return dict(enumerate(shards))

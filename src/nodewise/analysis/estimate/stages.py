@@ -1,0 +1,58 @@
+"""What a rank of each pipeline stage holds, and what its layers cost."""
+
+import functools
+from dataclasses import dataclass
+
+from nodewise.analysis.estimate.scenario import Scenario
+from nodewise.core.specs.architecture import Architecture
+from nodewise.models import costs
+from nodewise.models.families.base import Costs
+from nodewise.models.layout import Layout
+
+
+@dataclass(frozen=True)
+class Stage:
+    layers: int
+    trained_layers: int
+    recomputed_layers: int
+    # Of its mean layer, before the split over tensor parallel ranks.
+    layer: Costs
+    has_head: bool
+    # The elements of one rank's matrices.
+    weights: float
+    trained_weights: float
+
+
+def stages_of(scenario: Scenario, layout: Layout) -> tuple[Stage, ...]:
+    model, parallel = scenario.model, scenario.config.parallel
+    most = 0 if parallel.recompute == "none" else parallel.recompute_layers
+    # The batch is left out, so that the many layouts which differ only in it share their stages.
+    split = Layout(layout.tensor, layout.pipeline, chunk_layers=layout.chunk_layers)
+    return _stages(model, split, scenario.config.train.last_layers, most)
+
+
+@functools.lru_cache(1024)
+def _stages(
+    model: Architecture, layout: Layout, last_layers: int | None, most_recomputed: int | None
+) -> tuple[Stage, ...]:
+    each, last = costs.layer_costs(model), layout.pipeline - 1
+    frozen = model.num_hidden_layers - last_layers if last_layers else 0
+    table = model.vocab_size * model.hidden_size / layout.tensor
+
+    def stage(number: int) -> Stage:
+        layers = [each[n] for n in layout.layers_of(number)]
+        chunks = [[each[n] for n in chunk if n >= frozen] for chunk in layout.chunks_of(number)]
+        trained = costs.total(layer for chunk in chunks for layer in chunk)
+        tables = (number == 0) + (number == last and bool(last or not model.tie_word_embeddings))
+        return Stage(
+            layers=len(layers),
+            trained_layers=sum(map(len, chunks)),
+            recomputed_layers=sum(len(chunk[:most_recomputed]) for chunk in chunks),
+            layer=costs.mean(layers),
+            has_head=number == last,
+            weights=costs.total(layers).weights / layout.tensor + tables * table,
+            trained_weights=trained.weights / layout.tensor
+            + (0 if last_layers else tables * table),
+        )
+
+    return tuple(map(stage, range(layout.pipeline)))

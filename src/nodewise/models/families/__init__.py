@@ -1,0 +1,1 @@
+"""The model families that convert and train. None imports torch; see docs/extending.md."""

@@ -1,0 +1,95 @@
+"""What a family says of itself: its settings, and for each layer its weights and its costs."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from nodewise.core.specs.architecture import Architecture
+
+Shape = tuple[int, ...]
+
+
+class Weight(NamedTuple):
+    """One Megatron tensor of a layer. Names are relative to the layer."""
+
+    key: str
+    # The Hugging Face tensors that it joins by rows, in order.
+    parts: Mapping[str, Shape]
+    # Each part is cut into so many blocks of rows, and the blocks are interleaved.
+    groups: int = 1
+    # Whether it is the matrix of one of Megatron's parallel linear layers.
+    is_linear: bool = False
+
+
+class Costs(NamedTuple):
+    """In elements, before any split over ranks. All but `weights` are for one token."""
+
+    # Of the matrices. A token takes two FLOPs for each in the forward pass.
+    weights: float = 0
+    # Activations that are kept for the backward pass, and those of them that selective recompute
+    # frees. The layer's residuals and norms are counted apart.
+    kept: float = 0
+    recomputable: float = 0
+    # Gradients that exist only during its backward pass.
+    transient: float = 0
+    # What the kernels between its matrix products read and write, forward and backward.
+    moved: float = 0
+    # Heads times their size: of the queries, and of the cached keys and values together.
+    query_width: float = 0
+    kv_width: float = 0
+
+
+class Sublayer(abc.ABC):
+    """A layer's attention or its MLP. Subclasses are frozen dataclasses, to be comparable."""
+
+    # The torch module that computes it, as `module:Class`. `trainer/model/megatron/layer.py` says
+    # how that is built and called.
+    module: ClassVar[str]
+
+    @abc.abstractmethod
+    def weights(self) -> list[Weight]: ...
+
+    @property
+    @abc.abstractmethod
+    def costs(self) -> Costs: ...
+
+    @property
+    @abc.abstractmethod
+    def tensor_multiple(self) -> int:
+        """The tensor parallel size must divide this."""
+
+
+class Attention(Sublayer):
+    # The shape of a token's entry in the KV cache.
+    kv_heads: int
+    head_dim: int
+
+
+class Layer(NamedTuple):
+    """Each of the two reads an RMSNorm of the residual stream, and adds to that stream."""
+
+    attention: Attention
+    mlp: Sublayer
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    # Every layer of a model, in order. They may differ from one another.
+    layers: Callable[[Architecture], Sequence[Layer]]
+    # What transformers assumes where config.json is silent.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    # The config.json switch that turns `sliding_window` on; None if it is on whenever it is set.
+    window_switch: str | None = "use_sliding_window"
+    # Its own settings that `layers` reads, from `Architecture.family_settings`.
+    settings: tuple[str, ...] = ()
+    # Its own settings that change the maths, each with the only value that is implemented.
+    only: dict[str, Any] = field(default_factory=dict)
+    # Llama's name for a module of a layer, and its own. Those that share one are stacked by rows.
+    modules: dict[str, str] = field(default_factory=dict)
+    # The `auto_map` of its official checkpoints, whose code transformers has since taken in.
+    adopted_code: frozenset[str] = frozenset()

@@ -1,0 +1,26 @@
+"""Every family, by its `model_type`."""
+
+import functools
+import importlib
+
+from nodewise.core.specs.architecture import Architecture
+from nodewise.models.families.base import Family, Layer
+
+# Modules of this package, each of which has a `FAMILY`.
+_MODULES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "phi3",
+)
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for family in (importlib.import_module(f"{__package__}.{name}").FAMILY for name in _MODULES)
+}
+
+
+@functools.lru_cache
+def layers_of(model: Architecture) -> tuple[Layer, ...]:
+    return tuple(FAMILIES[model.model_type].layers(model))

@@ -1,0 +1,131 @@
+"""Which layouts a model, a batch and a cluster allow, and why a config's is not one of them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture
+from nodewise.errors import UserError
+from nodewise.models.families.registry import layers_of
+from nodewise.models.layout import Layout, data_size, even_chunks
+
+
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
+
+
+@functools.lru_cache
+def tensor_sizes(model: Architecture) -> tuple[int, ...]:
+    parts = (part for layer in set(layers_of(model)) for part in layer)
+    return tuple(divisors(math.gcd(*(part.tensor_multiple for part in parts))))
+
+
+def layout_of(config: Config, model: Architecture) -> Layout:
+    """The config's layout, or an error that says which numbers would work."""
+    parallel, train = config.parallel, config.train
+    world = config.cluster.world_size
+    if parallel.tensor not in tensor_sizes(model):
+        raise UserError(
+            f"parallel.tensor is {parallel.tensor}, but it must divide the model's"
+            f" {model.num_attention_heads} heads, {model.num_key_value_heads} KV heads and MLP"
+            f" width of {model.intermediate_size}. Use {_any_of(tensor_sizes(model))}."
+        )
+    if (data := data_size(world, parallel.tensor, parallel.pipeline)) is None:
+        split = Layout(parallel.tensor, parallel.pipeline).replica_size
+        raise UserError(
+            f"parallel.tensor x parallel.pipeline is {split}, which does not divide the {world}"
+            f" rank(s) of cluster.nodes x cluster.devices_per_node. Make the product"
+            f" {_any_of(divisors(world))}, or use {split * math.ceil(world / split)} ranks."
+        )
+    check_batch(config, data)
+    return Layout(
+        tensor=parallel.tensor,
+        pipeline=parallel.pipeline,
+        data=data,
+        interleave=parallel.interleave,
+        sequence_parallel=parallel.sequence and parallel.tensor > 1,
+        micro_batch_size=train.micro_batch_size,
+        micro_batches=config.samples_per_update // (data * train.micro_batch_size),
+        chunk_layers=_chunk_layers(config, model.num_hidden_layers),
+    )
+
+
+def valid_layouts(model: Architecture, world: int, samples: int) -> Iterator[Layout]:
+    """Every layout for updates of so many samples. Only equal stages are interleaved."""
+    layers = model.num_hidden_layers
+    for tensor, pipeline in itertools.product(tensor_sizes(model), divisors(world)):
+        data = data_size(world, tensor, pipeline)
+        if data is None or pipeline > layers or samples % data:
+            continue
+        can_interleave = pipeline > 1 and layers % pipeline == 0
+        chunk_counts = divisors(layers // pipeline) if can_interleave else [1]
+        for micro, chunks in itertools.product(divisors(samples // data), chunk_counts):
+            count = samples // (data * micro)
+            if chunks == 1 or count % pipeline == 0:
+                each = tuple(even_chunks(layers, pipeline * chunks))
+                yield Layout(tensor, pipeline, data, chunks, tensor > 1, micro, count, each)
+
+
+def check_batch(config: Config, data: int) -> None:
+    method, rows = config.method, config.train.global_batch_size
+    key = method.mini_batch_key
+    if key and (mini := config.value(key)) and rows % mini:
+        raise UserError(
+            f"{key} is {mini}, but it must divide the {rows} {method.rows} of"
+            f" train.global_batch_size. Use {_any_of(divisors(rows))}."
+        )
+    parallel, micro = config.parallel, config.train.micro_batch_size
+    samples = config.samples_per_update
+    key = key if key and config.updates_per_step > 1 else "train.global_batch_size"
+    given = config.value(key)
+    group = samples // given
+    what = f"{key} x {method.group_key} is {given} x {group}" if group > 1 else f"{key} is {given}"
+
+    def nearest(multiple: int) -> str:
+        unit = multiple // math.gcd(multiple, group)
+        near = {max(1, given // unit) * unit, math.ceil(given / unit) * unit}
+        return f"a {key} of {_any_of(sorted(near))}"
+
+    if samples % (data * micro):
+        sizes = divisors(samples // data) if samples % data == 0 else []
+        raise UserError(
+            f"{what}, but it must be a multiple of train.micro_batch_size x data parallel size ="
+            f" {micro} x {data}. Use {nearest(data * micro)}"
+            + (f", or a train.micro_batch_size of {_any_of(sizes)}." if sizes else ".")
+        )
+    if parallel.interleave > 1 and parallel.pipeline == 1:
+        raise UserError("parallel.interleave needs parallel.pipeline above 1. Use 1.")
+    if parallel.interleave > 1 and samples % (data * micro * parallel.pipeline):
+        raise UserError(
+            f"parallel.interleave needs the {samples // (data * micro)} micro-batch(es) of a step"
+            f" to be a multiple of parallel.pipeline. Use"
+            f" {nearest(data * micro * parallel.pipeline)}, or a parallel.interleave of 1."
+        )
+
+
+def _chunk_layers(config: Config, layers: int) -> tuple[int, ...]:
+    parallel = config.parallel
+    chunks = parallel.pipeline * parallel.interleave
+    name = "parallel.pipeline" + (" x parallel.interleave" if parallel.interleave > 1 else "")
+    balanced = even_chunks(layers, chunks)
+    given = parallel.stage_layers
+    if chunks > layers or (given is None and layers % chunks):
+        uneven = f", or set parallel.stage_layers to {balanced}" if chunks < layers else ""
+        raise UserError(
+            f"{name} is {chunks}, which does not divide the model's {layers} layers."
+            f" Use {_any_of(divisors(layers))}{uneven}."
+        )
+    if given is not None and (len(given) != chunks or sum(given) != layers):
+        raise UserError(
+            f"parallel.stage_layers must list {chunks} number(s), as {name} says, that add up to"
+            f" the model's {layers} layers, such as {balanced}."
+        )
+    return tuple(given or balanced)
+
+
+def _any_of(numbers: Iterable[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last

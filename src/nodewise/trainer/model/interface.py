@@ -1,0 +1,139 @@
+"""All that the loop, the methods, the decoder, saving and evaluation know of a model.
+
+A backend implements these classes, and `backends.py` chooses one. Ranks call every method alike.
+"""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nodewise.core.config.schema import Config
+from nodewise.trainer.distributed import ProcessGroups
+from nodewise.trainer.model.attention import KVCache
+from nodewise.trainer.model.head import Head
+from nodewise.trainer.packing import Pack
+from nodewise.trainer.timers import Clock
+
+# What the last stage makes of the final hidden states, which are [tokens, hidden].
+Finish = Callable[[Head, Tensor], Tensor]
+# A micro-batch's share of the loss, from its number and the hidden states at its targets.
+Loss = Callable[[int, Head, Tensor], Tensor]
+# The phases that a backend times on the clock: a rank's own passes, and its idling in an update.
+COMPUTE, OPTIMIZER_WAIT = "compute", "optimizer's wait"
+
+
+class Schedule(abc.ABC):
+    """Runs a rank's micro-batches forward and backward, with gradient accumulation."""
+
+    @abc.abstractmethod
+    def padded_length(self, tokens: int) -> int:
+        """The length to which a pack of so many tokens is to be padded."""
+
+    @abc.abstractmethod
+    def forward_backward(self, packs: list[Pack], loss: Loss) -> Tensor:
+        """Sum the gradients over the packs and over the replicas, dividing by nothing.
+
+        A reporting rank gets the sum of its packs' losses, and any other rank 0.
+        """
+
+
+class Snapshot(abc.ABC):
+    """The weights and the optimizer's state in host memory, to be written as training goes on."""
+
+    @abc.abstractmethod
+    def take(self, folder: Path, step: int) -> None: ...
+
+    @abc.abstractmethod
+    def write(self, folder: Path, group: dist.ProcessGroup) -> None:
+        """Write this rank's part. It runs on another thread, so it may use no group but this."""
+
+    @abc.abstractmethod
+    def release(self) -> None: ...
+
+
+class Optimizer(abc.ABC):
+    """AdamW with its schedule of learning rates."""
+
+    @property
+    @abc.abstractmethod
+    def lr(self) -> float:
+        """The rate of the coming step."""
+
+    @abc.abstractmethod
+    def zero_gradients(self) -> None: ...
+
+    @abc.abstractmethod
+    def step(self) -> Tensor:
+        """Clip and update. Returns the gradient's norm before clipping, without waiting for it."""
+
+    @abc.abstractmethod
+    def advance(self) -> None:
+        """To the next step's rate. All updates within a step share theirs."""
+
+    @abc.abstractmethod
+    def params_gathered(self) -> AbstractContextManager[None]:
+        """Within it `Model.infer` has the current weights, and needs no other replica."""
+
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """Gather the last update's weights, and leave the model fit for use without this."""
+
+    @abc.abstractmethod
+    def load(self, folder: Path, step: int) -> None:
+        """Take up the state of the checkpoint of that step, saved at any layout."""
+
+    @abc.abstractmethod
+    def make_snapshot(self) -> Snapshot: ...
+
+
+class Model(abc.ABC):
+    """This rank's part of a model."""
+
+    vocab_size: int
+
+    def __init__(self, groups: ProcessGroups, dtype: torch.dtype, device: torch.device) -> None:
+        self.groups, self.layout, self.dtype, self.device = groups, groups.layout, dtype, device
+        self.data_rank = self.layout.coordinate(dist.get_rank(), "data")
+        self.is_reporting_rank = self.layout.is_reporting_rank(dist.get_rank())
+        # A pack's length must be a multiple of this.
+        self.token_multiple = self.layout.sequence_shards * (8 if device.type == "cuda" else 1)
+
+    @abc.abstractmethod
+    def load(self, folder: Path) -> None:
+        """Load the weights of a checkpoint, saved at any layout."""
+
+    @abc.abstractmethod
+    def parameters(self) -> Iterator[torch.nn.Parameter]: ...
+
+    @abc.abstractmethod
+    def for_training(
+        self, config: Config, total_steps: int, clock: Clock
+    ) -> tuple[Schedule, Optimizer]:
+        """Freeze and recompute as the config says. Call it once the model has its weights.
+
+        The model keeps neither result, so their memory is free again for a last evaluation.
+        """
+
+    @abc.abstractmethod
+    def infer(self, pack: Pack, finish: Finish, cache: KVCache | None = None) -> Tensor | None:
+        """Take a pack through every stage, with no gradient. The last stage gets the result."""
+
+    @abc.abstractmethod
+    def kv_shapes(self, stage: int | None = None) -> dict[int, tuple[int, int]]:
+        """By layer: the KV heads that a rank of the stage, or this rank, has, and their size."""
+
+    @abc.abstractmethod
+    def step_flops(self, lengths: Sequence[int], targets: int) -> int:
+        """The useful work of training on sequences of these lengths, over all ranks."""
+
+    @abc.abstractmethod
+    def forward_flops(self, lengths: Sequence[int], targets: int) -> int: ...
+
+    def scratch_buffers(self) -> list[Tensor]:
+        """Memory that `infer` uses and may later replace. A CUDA graph of it must keep them."""
+        return []

@@ -1,0 +1,1 @@
+"""The Megatron-Core backend. No other code imports Megatron."""

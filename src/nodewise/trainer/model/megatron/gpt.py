@@ -1,0 +1,125 @@
+"""This rank's chunks of a model, behind the model interface."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nodewise.cluster.agent import mailbox
+from nodewise.core.config.schema import Config
+from nodewise.core.specs.architecture import Architecture
+from nodewise.models import costs
+from nodewise.models.families.registry import layers_of
+from nodewise.trainer.distributed import ProcessGroups
+from nodewise.trainer.model.attention import AttentionInputs, KVCache
+from nodewise.trainer.model.interface import Finish, Model
+from nodewise.trainer.model.megatron import compat
+from nodewise.trainer.model.megatron.checkpoint import load_shards, sharded_weights
+from nodewise.trainer.model.megatron.chunk import Chunk, transformer_config
+from nodewise.trainer.model.megatron.cuda_graphs import LayerGraphs
+from nodewise.trainer.model.megatron.optimizer import DistributedAdamW
+from nodewise.trainer.model.megatron.schedule import PipelineSchedule
+from nodewise.trainer.model.megatron.timers import Timers
+from nodewise.trainer.model.rotary import Rotary
+from nodewise.trainer.packing import Pack
+from nodewise.trainer.timers import Clock
+
+
+class MegatronModel(Model):
+    def __init__(
+        self,
+        architecture: Architecture,
+        groups: ProcessGroups,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        super().__init__(groups, dtype, device)
+        compat.fuse_gradient_accumulation()
+        compat.fuse_bias()
+        self._architecture, self.vocab_size = architecture, architecture.vocab_size
+        self._stage = self.layout.coordinate(dist.get_rank(), "pipeline")
+        self._rotary = Rotary(architecture, device)
+        self._trained_layers: int | None = None
+        self._config = transformer_config(architecture, self.layout, dtype)
+        self.chunks = [
+            Chunk(architecture, self._config, layers, n if self.layout.interleave > 1 else None)
+            for n, layers in enumerate(self.layout.chunks_of(self._stage))
+        ]
+
+    def load(self, folder: Path) -> None:
+        """From Megatron's `torch_dist` format."""
+        loaded = load_shards(sharded_weights(self.chunks), folder)
+        for number, chunk in enumerate(self.chunks):
+            chunk.load_state_dict(loaded[f"model{number}"])
+
+    def parameters(self) -> Iterator[torch.nn.Parameter]:
+        return (weight for chunk in self.chunks for weight in chunk.parameters())
+
+    def for_training(
+        self, config: Config, total_steps: int, clock: Clock
+    ) -> tuple[PipelineSchedule, DistributedAdamW]:
+        parallel, self._trained_layers = config.parallel, config.train.last_layers
+        frozen = self._freeze_all_but(self._trained_layers) if self._trained_layers else 0
+        for chunk in self.chunks:
+            trained = [layer for layer in chunk.decoder.layers if not layer.frozen]
+            for layer in trained[: parallel.recompute_layers]:
+                layer.set_recompute(parallel.recompute)
+        self._config.timers = Timers(clock)
+        optimizer = DistributedAdamW(self, self.chunks, frozen, config, total_steps, clock)
+        graphs = None
+        wants_graphs = config.train.cuda_graphs and parallel.recompute == "none" and not frozen
+        if wants_graphs and LayerGraphs.can_run(self):
+            graphs = LayerGraphs(self, self._architecture, self.chunks[0].decoder.layers)
+        return PipelineSchedule(self, self.forward, optimizer, graphs), optimizer
+
+    def _freeze_all_but(self, last_layers: int) -> int:
+        """Returns how many layers that freezes."""
+        frozen = self._architecture.num_hidden_layers - last_layers
+        for chunk in self.chunks:
+            chunk.requires_grad_(False)
+            for layer in chunk.decoder.layers:
+                layer.frozen = layer.layer_number <= frozen
+                layer.requires_grad_(not layer.frozen)
+        return frozen
+
+    def forward(
+        self, chunk: Any, pack: Pack, finish: Finish, cache: KVCache | None = None, **options: Any
+    ) -> Tensor:
+        """Run one chunk, bare or wrapped for data parallel, on the input that it has been set."""
+        mailbox.pulse()
+        inputs = AttentionInputs.of(pack, *self._rotary.cos_and_sin(pack.position_ids), cache)
+        return chunk(pack.input_ids, inputs, finish, **options)
+
+    @torch.no_grad()
+    def infer(self, pack: Pack, finish: Finish, cache: KVCache | None = None) -> Tensor | None:
+        group, stages = self.groups.of["pipeline"], self.layout.pipeline
+        shape = (len(pack) // self.layout.sequence_shards, 1, self._architecture.hidden_size)
+        for chunk in self.chunks:
+            if not chunk.pre_process:
+                received = torch.empty(shape, dtype=self.dtype, device=self.device)
+                dist.recv(received, group=group, group_src=(self._stage - 1) % stages)
+                chunk.set_input_tensor(received)
+            out = self.forward(chunk, pack, finish, cache)
+            if chunk.post_process:
+                return out
+            dist.send(out, group=group, group_dst=(self._stage + 1) % stages)
+        return None
+
+    def kv_shapes(self, stage: int | None = None) -> dict[int, tuple[int, int]]:
+        numbers = self.layout.layers_of(self._stage if stage is None else stage)
+        own = {number: layers_of(self._architecture)[number].attention for number in numbers}
+        return {n: (a.kv_heads // self.layout.tensor, a.head_dim) for n, a in own.items()}
+
+    def step_flops(self, lengths: Sequence[int], targets: int) -> int:
+        return costs.step_flops(self._architecture, lengths, targets, self._trained_layers)
+
+    def forward_flops(self, lengths: Sequence[int], targets: int) -> int:
+        return costs.forward_flops(self._architecture, lengths, targets)
+
+    def scratch_buffers(self) -> list[Tensor]:
+        """Megatron gathers into buffers that it replaces, and frees, when a longer pack comes."""
+        return list(parallel_state.get_global_memory_buffer().buffer.values())

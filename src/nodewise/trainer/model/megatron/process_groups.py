@@ -1,0 +1,34 @@
+"""Forms Megatron's process groups, which it keeps in global state."""
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from nodewise.models.layout import Layout
+from nodewise.trainer.distributed import TIMEOUT, ProcessGroups, before_leaving
+from nodewise.trainer.model.megatron import compat
+
+
+def initialize(layout: Layout, device: torch.device) -> ProcessGroups:
+    if device.type == "cpu":
+        compat.run_on_cpu()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=layout.interleave if layout.interleave > 1 else None,
+        distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
+        create_gloo_process_groups=False,
+    )
+    before_leaving.callback(parallel_state.destroy_model_parallel)
+    # With no dropout there is no use in switching generators, which a CUDA graph could not record.
+    model_parallel_cuda_manual_seed(0, inference_rng_tracker=True, force_reset_rng=True)
+    return ProcessGroups(
+        layout,
+        {
+            "tensor": parallel_state.get_tensor_model_parallel_group(),
+            "pipeline": parallel_state.get_pipeline_model_parallel_group(),
+            "data": parallel_state.get_data_parallel_group(),
+        },
+        replica=parallel_state.get_model_parallel_group(),
+    )

@@ -1,0 +1,62 @@
+"""Gradient accumulation, by Megatron's schedules: plain, 1F1B, or interleaved 1F1B."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from nodewise.trainer.model.head import Head
+from nodewise.trainer.model.interface import Loss, Model, Schedule
+from nodewise.trainer.model.megatron.cuda_graphs import LayerGraphs
+from nodewise.trainer.model.megatron.optimizer import DistributedAdamW
+from nodewise.trainer.packing import Pack, round_up
+
+
+class PipelineSchedule(Schedule):
+    def __init__(
+        self,
+        model: Model,
+        forward: Callable[..., Tensor],
+        optimizer: DistributedAdamW,
+        graphs: LayerGraphs | None,
+    ) -> None:
+        """`forward` is `MegatronModel.forward`."""
+        self._model, self._forward, self._optimizer, self._graphs = (
+            model,
+            forward,
+            optimizer,
+            graphs,
+        )
+
+    def padded_length(self, tokens: int) -> int:
+        padded = self._graphs.padded(tokens) if self._graphs else tokens
+        return round_up(padded, self._model.token_multiple)
+
+    def forward_backward(self, packs: list[Pack], loss: Loss) -> Tensor:
+        chunks, graphs = self._optimizer.chunks, self._graphs
+        unused_count = torch.zeros((), dtype=torch.int, device=self._model.device)
+        # Hooks on the first and last passes drive overlapped traffic; a replay runs none.
+        free = list(enumerate(packs))[slice(1, -1) if self._optimizer.overlaps else slice(None)]
+        replays = dict.fromkeys(graphs.choose(dict(free)), graphs.replay) if graphs else {}
+
+        def forward(waiting: Iterator[tuple[int, Pack]], chunk: Any) -> tuple[Tensor, Any]:
+            number, pack = next(waiting)
+
+            def finish(head: Head, hidden: Tensor) -> Tensor:
+                return loss(number, head, pack.at_targets(hidden))
+
+            out = self._forward(chunk, pack, finish, run_layers=replays.get(number))
+            return out, lambda out: (out, unused_count, out.detach())
+
+        losses = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[enumerate(packs) for _ in chunks],
+            model=chunks,
+            num_microbatches=len(packs),
+            seq_length=len(packs[0]),
+            micro_batch_size=1,
+            forward_only=False,
+        )
+        return torch.stack(losses).sum() if self._model.is_reporting_rank else unused_count.float()
