@@ -17,7 +17,7 @@ from nodewise.models.valid_layouts import layout_of
 from nodewise.models.weight_map import fused_tensors
 from nodewise.trainer.entrypoints.train import run_in_group
 from nodewise.trainer.model.backends import build_model, dtype_of, form_groups
-from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support.ranks import on_ranks
 
@@ -63,7 +63,7 @@ def _convert(spec, folder):
 def train(values, stop_after=None, evaluate=False):
     """Run or resume it, and return its folder."""
     run = prepare(values)
-    task = claim(run).task
+    task = prepare_run(run).task
     skipped = {"evaluate": []} if stop_after or not evaluate else {}
     task = task.model_copy(update={"stop_after": stop_after, **skipped})
     cluster = run.config.cluster

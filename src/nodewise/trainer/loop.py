@@ -10,7 +10,7 @@ import torch.distributed as dist
 from nodewise.cluster.agent import mailbox
 from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.files import append_line
-from nodewise.core.storage.run_folder import RunFolder, headline
+from nodewise.core.storage.run_folder import RunFolder, format_main_metric
 from nodewise.errors import Diverged
 from nodewise.models.checkpoints import folders
 from nodewise.trainer.checkpointing.saving import Saver
@@ -82,4 +82,4 @@ def _record(folder: RunFolder, metrics: Metrics, total: int) -> None:
         append_line(folder.metrics, metrics | {"time": round(time.time(), 3)})
         shown = (metrics[key] for key in ("train/grad_norm", "perf/tokens_per_s"))
         text = "step %d/%d  %s  grad norm %.3f  %.0f tok/s"
-        log.info(text, metrics["step"], total, headline(metrics), *shown)
+        log.info(text, metrics["step"], total, format_main_metric(metrics), *shown)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nodewise.cluster.agent import mailbox
 from nodewise.cluster.failures import Failure
-from nodewise.cluster.preflight.hosts import names
+from nodewise.cluster.preflight.hosts import format_hosts
 from nodewise.core.storage.files import write_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.trainer.distributed import ProcessGroups
@@ -22,7 +22,7 @@ _DEADLINE_S = 180
 _CPU, _ACCELERATOR = (2**20, 0.01), (2**26, 1.5)
 
 
-def check_links(folder: RunFolder, groups: ProcessGroups, device: torch.device) -> None:
+def check_collectives(folder: RunFolder, groups: ProcessGroups, device: torch.device) -> None:
     size, slow = _CPU if device.type == "cpu" else _ACCELERATOR
     model = "CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
     own = {name: _measure(name, g, size, device) for name, g in groups.of.items() if g.size() > 1}
@@ -35,7 +35,7 @@ def check_links(folder: RunFolder, groups: ProcessGroups, device: torch.device) 
         return
 
     def hosts(numbers: list[int]) -> str:
-        return names(list(dict.fromkeys(ranks[number]["host"] for number in numbers)))
+        return format_hosts(list(dict.fromkeys(ranks[number]["host"] for number in numbers)))
 
     # The slowest group of each kind sets the pace.
     links = {
@@ -87,7 +87,7 @@ def _measure(name: str, group: Any, size: int, device: torch.device) -> dict[str
         latency, large = seconds(1, 5), seconds(size // 4, 2)
     finally:
         timer.cancel()
-    mailbox.pulse()
+    mailbox.report_progress()
     # As nccl-tests counts it: what each link carries in a ring.
     carried = 2 * size * (len(members) - 1) / len(members)
     speed = {"latency_s": latency, "bus_gb_per_s": carried / large / 1e9}

@@ -5,7 +5,7 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.layout import Layout
 from nodewise.models.valid_layouts import layout_of
 from nodewise.trainer import distributed
-from nodewise.trainer.entrypoints.collective_check import check_links
+from nodewise.trainer.entrypoints.collective_check import check_collectives
 from nodewise.trainer.kernels.choose import kernels_for
 from nodewise.trainer.model.backends import form_groups
 
@@ -17,7 +17,7 @@ def run(task: DoctorTask) -> None:
     # Another trainer forms groups of its own, so the one that is timed is of all ranks.
     everyone = Layout(data=world)
     layout = layout_of(run.config, run.model.architecture) if run.is_mcore else everyone
-    check_links(RunFolder(run.folder), form_groups(layout, device), device)
+    check_collectives(RunFolder(run.folder), form_groups(layout, device), device)
     if run.is_mcore:
         kernels_for(device)
     distributed.leave()

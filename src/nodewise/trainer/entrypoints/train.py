@@ -18,8 +18,8 @@ from nodewise.models.checkpoints import folders
 from nodewise.models.valid_layouts import layout_of
 from nodewise.trainer import distributed, memory
 from nodewise.trainer.distributed import ProcessGroups
-from nodewise.trainer.entrypoints.collective_check import check_links
-from nodewise.trainer.entrypoints.rank_info import record_ranks
+from nodewise.trainer.entrypoints.collective_check import check_collectives
+from nodewise.trainer.entrypoints.rank_info import record_rank_info
 from nodewise.trainer.evaluation.evaluate import evaluate
 from nodewise.trainer.export.assets import write_assets
 from nodewise.trainer.export.verified_convert import export_model
@@ -46,7 +46,7 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
         write_assets(task.run, assets)
     groups = form_groups(layout_of(task.run.config, task.run.model.architecture), device)
     if mailbox.folder():
-        check_links(folder, groups, device)
+        check_collectives(folder, groups, device)
     with memory.limit(device, task.run.config.cluster.memory_limit_gb):
         is_whole = _train_and_evaluate(task, groups, device)
     # Graphs that hold collectives must go before their process groups.
@@ -65,7 +65,7 @@ def _train_and_evaluate(task: TrainTask, groups: ProcessGroups, device: torch.de
     run, folder = task.run, RunFolder(task.run.folder)
     model = build_model(run.model.architecture, groups, dtype_of(run.config), device)
     log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), model.layout)
-    record_ranks(folder, device)
+    record_rank_info(folder, device)
 
     if "base" in task.evaluate or not task.done:
         model.load(folders.weights_of(run.model.entry))

@@ -90,7 +90,7 @@ class MegatronModel(Model):
         self, chunk: Any, pack: Pack, finish: Finish, cache: KVCache | None = None, **options: Any
     ) -> Tensor:
         """Run one chunk, bare or wrapped for data parallel, on the input that it has been set."""
-        mailbox.pulse()
+        mailbox.report_progress()
         inputs = AttentionInputs.of(pack, *self._rotary.cos_and_sin(pack.position_ids), cache)
         return chunk(pack.input_ids, inputs, finish, **options)
 
