@@ -5,11 +5,11 @@ import multiprocessing
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 
 def _import(module: str) -> None:
-    quieten()
+    silence_warnings()
     importlib.import_module(module)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.processes import fresh_processes
 from benchmarks.workloads import Measurement, Rollouts, Workload
-from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 Work = Workload | Rollouts
 
@@ -123,7 +123,7 @@ def main() -> None:
     given = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    quieten()
+    silence_warnings()
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     packages = ("torch", "triton", "megatron-core", "transformers", "trl", "liger-kernel")
     print(subprocess.check_output(query, text=True).strip())

@@ -5,9 +5,9 @@ import signal
 import pytest
 
 from nodewise.analysis.tracking.sent import NO_TELEMETRY
-from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
-quieten()
+silence_warnings()
 os.environ.update(NO_TELEMETRY, HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
 for variable in ("MLFLOW_TRACKING_URI", "SLURM_JOB_ID"):
     os.environ.pop(variable, None)

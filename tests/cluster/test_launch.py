@@ -31,7 +31,7 @@ def start(values, tmp_path):
         plan = make_plan(runs.config_of(values | keys), {"preprocess"}, on_slurm=False)
         copy_code(plan.code)
         nothing = PreprocessTask(cache=tmp_path, data=[])
-        launch(nothing, plan.run.config.cluster, plan.places, tmp_path / "a b")
+        launch(nothing, plan.run.config.cluster, plan.launch_paths, tmp_path / "a b")
         return [log.read_text() for log in sorted(tmp_path.glob("a b-node*.log"))]
 
     return start

@@ -2,9 +2,9 @@
 
 import importlib
 
-from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
-quieten()
+silence_warnings()
 for module in ("nodewise.trainer.entrypoints.train", "tests.support.runs", "pytest"):
     importlib.import_module(module)
 for family in ("llama", "qwen2", "qwen3", "mistral"):

@@ -15,7 +15,7 @@ from nodewise.models.checkpoints.convert import _unfuse, to_megatron
 from nodewise.models.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
 from nodewise.models.weight_map import fused_tensors
 from nodewise.trainer.entrypoints.train import run_in_group
-from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support.ranks import on_ranks
 
@@ -61,7 +61,7 @@ def _convert(spec, folder):
 def train(values, stop_after=None, evaluate=False):
     """Run or resume it, and return its folder."""
     run = prepare(values)
-    task = claim(run).task
+    task = prepare_run(run).task
     skipped = {"evaluate": []} if stop_after or not evaluate else {}
     task = task.model_copy(update={"stop_after": stop_after, **skipped})
     cluster = run.config.cluster

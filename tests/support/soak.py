@@ -146,7 +146,7 @@ class _Run:
         return []
 
     def _seen_by(self, rank):
-        own = self.folder.root if self._on_slurm else self.folder.stand_in
+        own = self.folder.root if self._on_slurm else self.folder.remote_folder
         return RunFolder(Path(f"/proc/{rank.pid}/root{own}"))
 
     def _step(self):

@@ -22,7 +22,7 @@ def _train_without(left_out, task, device):
 @pytest.mark.parametrize("name", [patch.__name__ for patch in compat.CPU_PATCHES])
 def test_megatron_still_fails_on_a_cpu_without_the_patch(name, values):
     keys = runs.layout(2, 2, train__precision="bf16", train__steps=1)
-    task = runs.claim(runs.prepare(values | keys)).task.model_copy(update={"evaluate": []})
+    task = runs.prepare_run(runs.prepare(values | keys)).task.model_copy(update={"evaluate": []})
     with pytest.raises(RanksFailed, match=r"NVIDIA|CUDA|cuda"):
         on_ranks(4, _train_without, name, task, accelerator=None)
 

@@ -102,7 +102,7 @@ def _train_until_asked_to_save(task, box, device):
 def test_checkpoints_of_jobs_that_were_cut_short_do_not_pile_up(values, tmp_path):
     run = runs.prepare(values | {"train.keep_checkpoints": 1})
     for _ in range(3):
-        task = runs.claim(run).task.model_copy(update={"evaluate": []})
+        task = runs.prepare_run(run).task.model_copy(update={"evaluate": []})
         on_ranks(1, _train_until_asked_to_save, task, tmp_path)
     assert folders.saved_steps(run.folder / "train" / "checkpoints") == [2, 3]
 

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from nodewise.cluster.watchdog import Sighting, explain
+from nodewise.cluster.watchdog import RankStack, find_stuck_rank
 from nodewise.core import entry_points
 from nodewise.core.storage.files import read_json, read_lines
 from nodewise.core.storage.lock import locked
@@ -96,7 +96,9 @@ def test_a_rank_that_is_stuck_outside_a_collective_is_blamed():
 
     waiting = stack(("torch/distributed/c10d.py", "all_reduce"), ("nodewise/loop.py", "train"))
     stacks = [waiting, waiting, stack(("nodewise/data/samples.py", "read")), waiting]
-    rank, text = explain({n: Sighting(n // 2, f"h{n // 2}", s) for n, s in enumerate(stacks)})
+    rank, text = find_stuck_rank(
+        {n: RankStack(n // 2, f"h{n // 2}", s) for n, s in enumerate(stacks)}
+    )
     assert (rank, *text.splitlines()) == (
         2,
         "  rank 2 on h1: nodewise/data/samples.py:7 in read",

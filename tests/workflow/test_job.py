@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from nodewise.cluster.slurm import commands
-from nodewise.core.process_signals import NOTICES
+from nodewise.core.process_signals import STOP_SIGNALS
 from nodewise.errors import NodewiseError
-from nodewise.workflow.jobs.attempts import Attempt, Timesheet
+from nodewise.workflow.jobs.attempts import Attempt, AttemptLog
 from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.jobs.train import train
 from nodewise.workflow.plan.make_plan import make_plan
@@ -35,7 +35,7 @@ def plan(values, squeue, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     runs.prepare(values)
     config = runs.config_of(values | {"cluster.launcher": "slurm", "cluster.max_restarts": 1})
-    handlers = {number: signal.getsignal(number) for number in NOTICES}
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     yield make_plan(config, {"train"}, on_slurm=False).model_copy(update={"on_slurm": True})
     for number, handler in handlers.items():
         signal.signal(number, handler)
@@ -66,14 +66,14 @@ def test_jobs_that_a_signal_ends_before_any_progress_are_not_requeued_for_ever(p
         job = Job(plan, "sweep")
         job.signalled()
         with pytest.raises(expected) as raised:
-            job.requeue(job.cut_short())
+            job.requeue(job.interruption())
     assert "2 job(s) in a row were stopped before" in str(raised.value)
 
 
 def test_nor_is_a_job_that_keeps_losing_its_first_node(plan):
-    runs.claim(plan.run)
+    runs.prepare_run(plan.run)
     for _ in range(2):
         lost = Attempt(submission=plan.submission.name, after_step=0, started=0)
-        Timesheet(plan.folder, lost).update()
+        AttemptLog(plan.folder, lost).update()
     with pytest.raises(NodewiseError, match=r"was lost 2 time\(s\) without getting past"):
         train(Job(plan, "train"))

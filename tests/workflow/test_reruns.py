@@ -9,7 +9,7 @@ from nodewise.core.specs.tasks import PreprocessTask
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.trainer.entrypoints import preprocess
-from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.plan.plan import STAGES
@@ -74,7 +74,7 @@ def test_a_runs_identity_holds_only_what_differs_from_the_defaults(values):
 def test_another_run_keeps_the_earlier_one_aside_and_does_not_resume_it(
     change, reason, values, folder
 ):
-    task, _, (note,) = claim(runs.prepare(values | change))
+    task, _, (note,) = prepare_run(runs.prepare(values | change))
     assert (task.done, task.evaluate) == (0, ["base", "trained"])
     assert reason in note
     (kept,) = map(RunFolder, folder.earlier.iterdir())
@@ -85,7 +85,7 @@ def test_another_run_keeps_the_earlier_one_aside_and_does_not_resume_it(
 
 
 def test_other_validation_data_is_evaluated_without_retraining(values, folder):
-    task = claim(runs.prepare(values | {"data.valid": values["data.train"]})).task
+    task = prepare_run(runs.prepare(values | {"data.valid": values["data.train"]})).task
     assert (task.done, task.evaluate) == (10, ["base", "trained"])
     assert folder.export.exists()
 
@@ -109,14 +109,17 @@ def test_a_run_cannot_start_from_the_results_that_it_would_replace(values, folde
 
 def test_a_later_steps_export_does_not_stand_for_an_earlier_checkpoint(values, folder):
     (folder.checkpoints / "iter_0000010").rename(folder.checkpoints / "iter_0000005")
-    task = claim(runs.prepare(values | {"train.steps": 5, "train.decay_steps": 10})).task
+    task = prepare_run(runs.prepare(values | {"train.steps": 5, "train.decay_steps": 10})).task
     assert (task.done, task.evaluate, folder.export.exists()) == (5, ["trained"], False)
 
 
 def test_a_finished_run_without_its_checkpoints_keeps_its_metrics(values, folder):
     identity.read_state(folder).model_copy(update={"status": "finished"}).save(folder)
     shutil.rmtree(folder.checkpoints)
-    assert "checkpoints are gone" in claim(runs.prepare(values | {"eval.max_samples": 2})).notes[0]
+    assert (
+        "checkpoints are gone"
+        in prepare_run(runs.prepare(values | {"eval.max_samples": 2})).notes[0]
+    )
     assert len(runs.column(RunFolder(next(folder.earlier.iterdir())), "step")) == 10
 
 

@@ -47,17 +47,17 @@ class Trial(BaseModel):
     def is_open(self) -> bool:
         return self.state in ("WAITING", "RUNNING")
 
-    def expect(self, scenario: Scenario) -> None:
+    def record_prediction(self, scenario: Scenario) -> None:
         """A CPU rank's memory is mostly the interpreter's, which the planner does not count."""
         found = predict(scenario)
         self.predicted_throughput = found.tokens_per_s
         self.predicted_memory_gb = None if scenario.hardware.is_cpu else found.memory.total
 
-    def place(self, folder: StudyFolder) -> RunFolder:
+    def run_folder(self, folder: StudyFolder) -> RunFolder:
         return RunFolder(folder.trials / f"{self.number:04d}")
 
     def record(self, folder: StudyFolder) -> Path:
-        return self.place(folder).root / "trial.json"
+        return self.run_folder(folder).root / "trial.json"
 
     def save(self, folder: StudyFolder) -> None:
         write_json(self.record(folder), self.model_dump())
@@ -91,7 +91,7 @@ class Study(BaseModel):
     def only_times(self) -> bool:
         return self.objectives == ["throughput"]
 
-    def merits(self, trial: Trial) -> tuple[float, ...]:
+    def signed_values(self, trial: Trial) -> tuple[float, ...]:
         """More is better in each."""
         return tuple(
             trial.values[name] * (1 if maximises(name) else -1) for name in self.objectives
@@ -101,13 +101,13 @@ class Study(BaseModel):
         """The complete trials, by the first objective and then the others."""
         complete = [trial for trial in trials if trial.state == "COMPLETE"]
         safe = [trial for trial in complete if not trial.is_tight]
-        return sorted(safe or complete, key=self.merits, reverse=True)
+        return sorted(safe or complete, key=self.signed_values, reverse=True)
 
-    def front(self, trials: list[Trial]) -> list[Trial]:
+    def pareto_front(self, trials: list[Trial]) -> list[Trial]:
         """Those that no other trial beats in one objective without losing in another."""
         front: list[Trial] = []
         for trial in self.ranking(trials):
-            own, others = self.merits(trial), map(self.merits, front)
+            own, others = self.signed_values(trial), map(self.signed_values, front)
             if not any(
                 o != own and all(a >= b for a, b in zip(o, own, strict=True)) for o in others
             ):
@@ -152,7 +152,7 @@ def read_trials(folder: StudyFolder) -> list[Trial]:
 def write_results(folder: StudyFolder, study: Study, trials: list[Trial]) -> None:
     """`trials.csv`, and for a sweep `best.yaml` once a trial is complete."""
     keys = list(trials[0].point) if trials else []
-    several, front = study.objectives if study.objectives[1:] else [], study.front(trials)
+    several, front = study.objectives if study.objectives[1:] else [], study.pareto_front(trials)
     more = [*several, "pareto"] if several else []
     rows: list[list[Any]] = [["number", "state", "value", *keys, *more, "memory_gb", "reason"]]
     for trial in trials:

@@ -10,7 +10,7 @@ from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.megatron.contents import doubts
 from nodewise.models.hf_config import read_architecture
 from nodewise.models.resolve import fetch_assets
-from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 
 def convert_folder(source: Path, target: Path, model: Path | None, trust_pickle: bool) -> None:
@@ -42,7 +42,7 @@ def _convert(source: Path, target: Path, model: Path | None, trust_pickle: bool)
 
 def _import(source: Path, target: Path, trust_pickle: bool) -> None:
     model = read_architecture(source / "config.json")
-    quieten()
+    silence_warnings()
     from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
     from nodewise.trainer.export import verified_convert
 
@@ -54,7 +54,7 @@ def _import(source: Path, target: Path, trust_pickle: bool) -> None:
 
 def _export(source: Path, assets: Path, target: Path, trust_pickle: bool, is_named: bool) -> None:
     model = read_architecture(assets / "config.json")
-    quieten()
+    silence_warnings()
     from nodewise.models.checkpoints.convert import MegatronWeights
     from nodewise.trainer.export import verified_convert
 

@@ -52,7 +52,7 @@ def _lines(found: Explanation, runs: list[Observation]) -> Iterator[str]:
     for phase in found.run.phases:
         cells = (f"{run.phases[phase]:,.3f}" if phase in run.phases else "" for run in runs)
         rows.append([phase, *cells, f"{found.lost(phase):,.3f}" if found.lost(phase) else ""])
-    yield from table([*rows, ["all", *(f"{run.whole:,.3f}" for run in runs), ""]])
+    yield from table([*rows, ["all", *(f"{run.total_s:,.3f}" for run in runs), ""]])
     advice = [line for _, each in found.advice for line in advice_lines(each)]
     for group in (list(found.sentences()), advice, found.caveats):
         yield from ["", *group] if group else ()

@@ -15,7 +15,7 @@ from nodewise.data.preprocessing.selection import source_rows
 from nodewise.data.preprocessing.tokenize_rows import Encoder, Example
 from nodewise.data.rows import Row
 from nodewise.errors import UserError
-from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 from nodewise.workflow.plan.checks import source_warnings
 from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
 from nodewise.workflow.plan.inputs import resolve_inputs
@@ -32,7 +32,7 @@ def show_preview(configs: Sequence[Path], sets: Sequence[str], rows: int) -> Non
             f"the {config.train.engine} engine tokenises in its own way, which cannot be shown. To"
             " see the mcore engine's, add --set train.engine=mcore."
         )
-    quieten()
+    silence_warnings()
     run = resolve_inputs(config)
     encoder = Encoder(run.train_data)
     is_grpo = config.train.method == "grpo"

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from nodewise.analysis.tracking.follower import catch_up
-from nodewise.analysis.tracking.sent import NO_TELEMETRY, Store
+from nodewise.analysis.tracking.follower import sync_to_mlflow
+from nodewise.analysis.tracking.sent import NO_TELEMETRY, TrackingStore
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.workflow.submit.resume import load_config
@@ -14,8 +14,8 @@ from nodewise.workflow.submit.resume import load_config
 
 def serve(files: Sequence[Path], overrides: Sequence[str], port: int) -> None:
     config = load_config(files, overrides)
-    store = Store.of(config)
-    catch_up(RunFolder(config.results_dir / config.name), store)
+    store = TrackingStore.of(config)
+    sync_to_mlflow(RunFolder(config.results_dir / config.name), store)
     if store.uri.startswith(("http://", "https://")):
         print("These results are on the tracking server that tracking.uri names. Open it there.")
         return

@@ -12,10 +12,10 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError, UserError
 from nodewise.workflow.plan.code_snapshot import ROOT
 from nodewise.workflow.submit.controller import Controller
-from nodewise.workflow.submit.resume import load_config, take_up
-from nodewise.workflow.submit.snakemake_api import execute, pointer_to, snakemake_arguments
+from nodewise.workflow.submit.resume import load_config, plan_or_attach
+from nodewise.workflow.submit.snakemake_api import execute, snakemake_arguments, write_plan_pointer
 from nodewise.workflow.submit.summary import plan_summary
-from nodewise.workflow.submit.terminal import write_to_log
+from nodewise.workflow.submit.terminal import redirect_output_to_log
 
 _PROFILES = ROOT / "workflow" / "profiles"
 
@@ -33,7 +33,7 @@ def run_workflow(
     on_slurm = bool(profile) and snakemake_arguments(options).executor == "slurm"
     if on_slurm and not dry_run and not commands.available():
         raise UserError(f"--profile {profile} needs Slurm, but there is no sinfo on this host.")
-    plan = take_up(config, {goal}, on_slurm, dry_run, may_wait=not detach)
+    plan = plan_or_attach(config, {goal}, on_slurm, dry_run, may_wait=not detach)
     if dry_run:
         print(plan_summary(plan, goal, on_slurm))
     elif Controller(plan, {goal}).report_if_done():
@@ -47,7 +47,7 @@ def run_workflow(
             *("--snakefile", str(ROOT / "Snakefile")),
             *("--workflow-profile", str(_PROFILES / "default")),
             *("--directory", scratch if dry_run else str(plan.folder.work)),
-            *("--configfile", str(pointer_to(plan_file, Path(scratch)))),
+            *("--configfile", str(write_plan_pointer(plan_file, Path(scratch)))),
             *options,
             *(
                 ["--dry-run", "--quiet", "rules", "host", "reason"]
@@ -69,7 +69,7 @@ def _detach(run: RunFolder) -> None:
         print(f"Started. The same command without --detach follows it.\nLog: {run.controller_log}")
         raise SystemExit(0)
     os.setsid()
-    write_to_log(run)
+    redirect_output_to_log(run)
 
     def tell_parent() -> None:
         os.write(says, b".")

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from nodewise.cluster.accelerators import ACCELERATORS
-from nodewise.cluster.launchers.env import seat_of
-from nodewise.cluster.launchers.remote import Remote
+from nodewise.cluster.launchers.env import node_rank_from_env
+from nodewise.cluster.launchers.remote import RemoteHost
 from nodewise.cluster.slurm import commands, resources
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.errors import UserError
@@ -40,7 +40,7 @@ def resolve_cluster(
     if accelerator == "auto" and on_slurm:
         found = _scheduled_accelerator(given, partition)
     elif accelerator == "auto" and launcher == "ssh" and not dry_run:
-        found = Remote(given.hosts[0], given.ssh_args).ask(_LOOK)
+        found = RemoteHost(given.hosts[0], given.ssh_args).run_shell(_LOOK)
     elif accelerator == "auto":
         found = local_accelerator()
     if python and "/" in python:
@@ -78,7 +78,7 @@ def check_launcher(given: Cluster, resolved: Cluster, on_slurm: bool) -> None:
         raise UserError(
             f"cluster.launcher is {launcher}, which needs no scheduler. Drop --profile."
         )
-    if launcher == "env" and seat_of(given) is None:
+    if launcher == "env" and node_rank_from_env(given) is None:
         raise UserError(
             "cluster.launcher is env, but neither NODE_RANK and MASTER_ADDR nor MLP_ROLE_INDEX and"
             " MLP_WORKER_0_HOST are set. Name your platform's in cluster.platform_variables."
@@ -90,7 +90,7 @@ def _launcher(given: Cluster, on_slurm: bool) -> str:
         return given.launcher
     if on_slurm or given.hosts:
         return "slurm" if on_slurm else "ssh"
-    if seat_of(given) and given.nodes > 1:
+    if node_rank_from_env(given) and given.nodes > 1:
         return "env"
     return "slurm" if "SLURM_JOB_ID" in os.environ and given.nodes > 1 else "local"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Places:
+class LaunchPaths:
     # Holds the copy of this package that the ranks import.
     code: Path
     cache: Path

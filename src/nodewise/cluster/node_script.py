@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nodewise.cluster.accelerators import ACCELERATORS
 from nodewise.cluster.agent import protocol
-from nodewise.cluster.launch_paths import Places
+from nodewise.cluster.launch_paths import LaunchPaths
 from nodewise.core import entry_points
 from nodewise.core.config.sections.cluster import Cluster
 
@@ -14,7 +14,7 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRAC
 _IMAGE_OPTIONS = {"cuda": ["--nv"], "rocm": ["--rocm"], "dcu": ["--rocm"]}
 
 
-def node_script(cluster: Cluster, places: Places, folder: Path, needed: list[Path]) -> str:
+def node_script(cluster: Cluster, paths: LaunchPaths, folder: Path, needed: list[Path]) -> str:
     """The node's number is the script's argument, or else Slurm's number for the task.
 
     `needed` are the folders that the ranks use.
@@ -31,7 +31,7 @@ def node_script(cluster: Cluster, places: Places, folder: Path, needed: list[Pat
     program, hint = str(cluster.python), "Set cluster.python."
     # Added last, so that the PYTHONPATH of an image is kept too.
     with_code = ["/bin/sh", "-c", 'PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}" exec "$@"']
-    command = [*with_code, str(places.code), program, "-P", "-m", entry_points.AGENT, str(folder)]
+    command = [*with_code, str(paths.code), program, "-P", "-m", entry_points.AGENT, str(folder)]
     if cluster.image:
         binds = [word for path in needed for word in ("--mount", _mount(path))]
         options = [*_IMAGE_OPTIONS.get(cluster.accelerator, []), *binds, *cluster.image_args]
@@ -39,7 +39,7 @@ def node_script(cluster: Cluster, places: Places, folder: Path, needed: list[Pat
         command = [program, "exec", *options, str(cluster.image), *command]
     # Apptainer lets the image's own variables win over any others.
     prefixes = ("", "APPTAINERENV_") if cluster.image else ("",)
-    unshared = f"it cannot read {places.cache}. cache_dir must lie on a disk that all nodes share."
+    unshared = f"it cannot read {paths.cache}. cache_dir must lie on a disk that all nodes share."
     lines = [
         "#!/bin/bash",
         "nodewise_node=${1:-$SLURM_PROCID}",
@@ -47,7 +47,7 @@ def node_script(cluster: Cluster, places: Places, folder: Path, needed: list[Pat
         "# The input is the leader's messages, which no set-up line may read.",
         "exec 9<&0 </dev/null 2>&1",
         "trap '' USR1",
-        f"cd {quote(str(places.directory))} 2>/dev/null",
+        f"cd {quote(str(paths.directory))} 2>/dev/null",
         "# Snakemake sets these for its own process.",
         "unset OMP_NUM_THREADS MKL_NUM_THREADS OPENBLAS_NUM_THREADS GOTO_NUM_THREADS",
         *(
@@ -55,10 +55,10 @@ def node_script(cluster: Cluster, places: Places, folder: Path, needed: list[Pat
             for line in cluster.setup
         ),
         "set +x",
-        f"[ -r {quote(str(places.code))} ] {or_fail(unshared)}",
+        f"[ -r {quote(str(paths.code))} ] {or_fail(unshared)}",
         f"command -v {quote(program)} >/dev/null {or_fail(f'there is no {program}. {hint}')}",
         '[ -n "$TRITON_CACHE_DIR" ] ||'
-        f" export TRITON_CACHE_DIR={quote(str(places.cache / 'triton'))}",
+        f" export TRITON_CACHE_DIR={quote(str(paths.cache / 'triton'))}",
         "# Packs vary in size, which fragments memory that is allocated in fixed segments.",
         '[ -n "$PYTORCH_ALLOC_CONF$PYTORCH_CUDA_ALLOC_CONF" ] ||'
         " export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",

@@ -15,7 +15,7 @@ from typing import IO
 from nodewise.cluster.agent import protocol
 from nodewise.cluster.agent.protocol import Message
 from nodewise.cluster.failures import Failure, LaunchFailed
-from nodewise.cluster.launchers.base import Link
+from nodewise.cluster.launchers.base import Channel
 from nodewise.core.config.secrets import Secrets
 from nodewise.errors import UserError
 
@@ -31,39 +31,39 @@ class Nodes:
     ) -> None:
         """`tick` is called several times a second, for as long as the leader waits."""
         self.hosts, self._logs, self._secrets, self._tick = list(hosts), logs, secrets, tick
-        self._links: list[tuple[Link, queue.SimpleQueue[str | None]]] = []
+        self._links: list[tuple[Channel, queue.SimpleQueue[str | None]]] = []
         self._inbox: queue.SimpleQueue[tuple[int | None, Message]] = queue.SimpleQueue()
         self._tails = [collections.deque[str](maxlen=6) for _ in hosts]
         # Seconds that this process has been awake: a job that is suspended has not hung.
         self.clock, self._last_tick, self._last_beat = 0.0, time.monotonic(), 0.0
-        self.heard: dict[int, float] = {}
+        self.last_heard: dict[int, float] = {}
         self.ended: set[int] = set()
         self.silence: float = protocol.SILENCE_S
 
     def log_of(self, node: int) -> Path:
         return Path(f"{self._logs}-node{node}.log")
 
-    def add(self, link: Link) -> None:
+    def add(self, link: Channel) -> None:
         outbox = queue.SimpleQueue[str | None]()
         self._links.append((link, outbox))
         threading.Thread(target=self._read, args=(link,), daemon=True).start()
         # A frozen node must not hold up the leader's writes.
         threading.Thread(target=_write, args=(link, outbox), daemon=True).start()
 
-    def tell(self, kind: str, **fields: object) -> None:
+    def broadcast(self, kind: str, **fields: object) -> None:
         """All nodes get every message, since srun has one input for them all."""
         text = protocol.encode({"kind": kind, **fields})
         for _, outbox in self._links:
             outbox.put(text)
 
-    def listen(self) -> Iterator[tuple[int, Message]]:
+    def poll(self) -> Iterator[tuple[int, Message]]:
         """What has come in, after a short wait. Raises if a node is gone."""
         time.sleep(_TICK_S)
         now = time.monotonic()
         self.clock, self._last_tick = self.clock + min(1, now - self._last_tick), now
         if self.clock - self._last_beat > 1:
             self._last_beat = self.clock
-            self.tell("beat")
+            self.broadcast("beat")
         self._tick()
         while not self._inbox.empty():
             node, message = self._inbox.get()
@@ -71,7 +71,7 @@ class Nodes:
                 self._mourn(node, message["text"])
             elif node is not None and self._is_news(node, message):
                 yield node, message
-        for node, last in self.heard.items():
+        for node, last in self.last_heard.items():
             if node not in self.ended and self.clock - last > self.silence:
                 raise self.failed(node, "lost", f"it has not answered for {self.silence:g} s")
 
@@ -80,7 +80,7 @@ class Nodes:
         return LaunchFailed(Failure.model_validate(fields), self.log_of(node))
 
     def close(self) -> None:
-        self.tell("end")
+        self.broadcast("end")
         for _, outbox in self._links:
             outbox.put(None)
         with ThreadPoolExecutor(64) as threads:
@@ -90,7 +90,7 @@ class Nodes:
         if message["kind"] == "refusal":
             text = f"cannot start on {self.hosts[node]}: {message['text']}"
             raise UserError(f"{text}\nLog: {self.log_of(node)}")
-        self.heard[node] = self.clock
+        self.last_heard[node] = self.clock
         if message["kind"] == "hello":
             self.hosts[node] = message["host"]
         elif message["kind"] == "ended":
@@ -101,14 +101,14 @@ class Nodes:
         living = set(range(len(self.hosts))) - self.ended
         gone = sorted(living if node is None else living & {node})
         if gone:
-            node = min(gone, key=lambda node: self.heard.get(node, -1))
+            node = min(gone, key=lambda node: self.last_heard.get(node, -1))
             said = "\n".join([*self._tails[node], text]).strip()
             last = f". Its last output:\n{said}" if said else ""
-            if node in self.heard:
+            if node in self.last_heard:
                 raise self.failed(node, "lost", f"its agent has ended{last}")
             raise self.failed(node, "missing", f"it ended before it had joined{last}")
 
-    def _read(self, link: Link) -> None:
+    def _read(self, link: Channel) -> None:
         decoders: dict[int, protocol.Decoder] = collections.defaultdict(protocol.Decoder)
         from_srun, files = "", dict[int, IO[bytes]]()
         with contextlib.suppress(OSError, ValueError):
@@ -141,11 +141,11 @@ class Nodes:
             if node not in files:
                 files[node] = self.log_of(node).open("ab", buffering=0)
             files[node].write(f"{text}\n".encode(errors="replace"))
-        if node in self.heard:
-            self.heard[node] = self.clock
+        if node in self.last_heard:
+            self.last_heard[node] = self.clock
 
 
-def _write(link: Link, outbox: queue.SimpleQueue[str | None]) -> None:
+def _write(link: Channel, outbox: queue.SimpleQueue[str | None]) -> None:
     with contextlib.suppress(OSError, ValueError), link.send:
         while text := outbox.get():
             link.send.write(text.encode())

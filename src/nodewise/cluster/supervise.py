@@ -5,7 +5,7 @@ from collections.abc import Callable
 from nodewise.cluster import watchdog
 from nodewise.cluster.failures import Failure, LaunchFailed, first_cause
 from nodewise.cluster.nodes import Nodes
-from nodewise.cluster.watchdog import Sighting
+from nodewise.cluster.watchdog import RankStack
 from nodewise.core.config.sections.cluster import Cluster
 
 _GATHER_EVERY_S = 3
@@ -13,7 +13,7 @@ _GATHER_EVERY_S = 3
 _ECHO_S, _STACKS_S = 3, 3
 
 
-class Attendant:
+class LaunchCallbacks:
     """Whoever a launch answers to. This one has no wishes."""
 
     wants_save = False
@@ -29,29 +29,29 @@ class Attendant:
 
 
 def supervise(
-    nodes: Nodes, cluster: Cluster, attendant: Attendant, gather: Callable[[], None]
+    nodes: Nodes, cluster: Cluster, callbacks: LaunchCallbacks, gather: Callable[[], None]
 ) -> None:
     failures: list[Failure] = []
     progressed = gathered = failed = nodes.clock
     asked_to_save = False
     while len(nodes.ended) < cluster.nodes and not (failures and nodes.clock > failed + _ECHO_S):
         frozen = 0
-        for node, message in nodes.listen():
+        for node, message in nodes.poll():
             if message["kind"] == "beat":
                 progressed = nodes.clock if message["progressed"] else progressed
                 frozen = max(frozen, message["frozen_s"])
             elif message["kind"] == "note":
-                attendant.note(message["text"])
+                callbacks.note(message["text"])
             elif message["kind"] == "signalled":
-                attendant.signalled()
+                callbacks.signalled()
             elif message["kind"] == "ended" and message["failures"]:
                 failed = failed if failures else nodes.clock
                 failures += [Failure(**fields, node=node) for fields in message["failures"]]
         if any(failure.kind != "echo" for failure in failures):
             break
-        if attendant.wants_save and not asked_to_save:
+        if callbacks.wants_save and not asked_to_save:
             asked_to_save = True
-            nodes.tell("save")
+            nodes.broadcast("save")
         if frozen > nodes.silence:
             raise _hung(nodes, f"it has been frozen for {frozen:.0f} s")
         if nodes.clock - progressed > cluster.hang_timeout:
@@ -68,18 +68,18 @@ def supervise(
 
 
 def _hung(nodes: Nodes, text: str) -> LaunchFailed:
-    nodes.tell("stacks")
-    ranks: dict[int, Sighting] = {}
-    awaited, deadline = set(nodes.heard) - nodes.ended, nodes.clock + _STACKS_S
+    nodes.broadcast("stacks")
+    ranks: dict[int, RankStack] = {}
+    awaited, deadline = set(nodes.last_heard) - nodes.ended, nodes.clock + _STACKS_S
     while awaited and nodes.clock < deadline:
-        for node, message in nodes.listen():
+        for node, message in nodes.poll():
             if message["kind"] == "stacks":
                 awaited.discard(node)
                 for rank, stack in message["ranks"].items():
-                    ranks[int(rank)] = Sighting(node, nodes.hosts[node], stack)
+                    ranks[int(rank)] = RankStack(node, nodes.hosts[node], stack)
     if awaited or not ranks:
         return nodes.failed(min(awaited, default=0), "lost", f"it does not answer, and {text}")
-    rank, where = watchdog.explain(ranks)
+    rank, where = watchdog.find_stuck_rank(ranks)
     node, host, _ = ranks[rank]
     failure = Failure(kind="hung", message=f"{text}.\n{where}", host=host, node=node, rank=rank)
     return LaunchFailed(failure, nodes.log_of(node))

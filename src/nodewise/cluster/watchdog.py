@@ -12,14 +12,14 @@ _ABOVE_PACKAGE = re.compile(r".*/(?:site-packages/|(?=nodewise/[\w/]+\.py$))")
 _WAITING = ("torch/distributed/", "p2p_communication.py", "in synchronize")
 
 
-class Sighting(NamedTuple):
+class RankStack(NamedTuple):
     node: int
     host: str
     # The dump, or nothing from a process that could not answer.
     stack: str
 
 
-def explain(ranks: Mapping[int, Sighting]) -> tuple[int, str]:
+def find_stuck_rank(ranks: Mapping[int, RankStack]) -> tuple[int, str]:
     """The rank most likely at fault, and where all of them are."""
     places = collections.defaultdict(list)
     for rank, seen in sorted(ranks.items()):

@@ -5,7 +5,7 @@ import signal
 import sys
 
 # The signals that say that a job's time is nearly up.
-NOTICES = (signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def die_with_parent() -> None:
@@ -15,7 +15,7 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
-def outlive_notices() -> None:
+def ignore_stop_signals() -> None:
     """Slurm sends them to every process of a job. The agent alone acts on them."""
-    for number in NOTICES:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

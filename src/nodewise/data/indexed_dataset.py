@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nodewise.data.rows import Record, Tokens
+from nodewise.data.rows import RawRecord, Tokens
 from nodewise.errors import UserError
 
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -94,7 +94,7 @@ class IndexedReader:
         return self.flat[start : start + int(self.lengths[number])]
 
 
-def read_documents(path: Path) -> Iterator[Record]:
+def read_documents(path: Path) -> Iterator[RawRecord]:
     """The sequences of a `.bin` file that Megatron's `preprocess_data.py` made."""
     remedy = "Copy both files again, or give their text."
     file = IndexedReader(path.with_suffix(""), remedy)
@@ -110,4 +110,4 @@ def read_documents(path: Path) -> Iterator[Record]:
         step = _PIECE_TOKENS if len(ids) > _WHOLE_TOKENS else _WHOLE_TOKENS
         for start in range(0, len(ids) or 1, step):
             ends = bool(is_last) and start + step >= len(ids)
-            yield Record(where, Tokens(where, ids[start : start + step], ends))
+            yield RawRecord(where, Tokens(where, ids[start : start + step], ends))

@@ -9,7 +9,7 @@ from nodewise.errors import UserError
 Message = dict[str, Any]
 
 
-class Record(NamedTuple):
+class RawRecord(NamedTuple):
     # The file and the line, for messages.
     where: str
     value: Any

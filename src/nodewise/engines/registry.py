@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from nodewise.core.specs.run import RunSpec
-from nodewise.core.specs.tasks import Handover, TrainTask
+from nodewise.core.specs.tasks import EngineCommand, TrainTask
 from nodewise.core.storage.files import write_text
 from nodewise.data.readers.records import kind_of, read_records
 from nodewise.engines.base import Start, given_in, split_off
@@ -29,7 +29,7 @@ def check_layout(run: RunSpec) -> str:
         return str(layout_of(config, run.model.architecture))
     if config.train.steps is None:
         _check_epochs(run)
-    _handover(Start(run, steps=config.train.steps or 1, last=config.train.steps or 1))
+    _engine_command(Start(run, steps=config.train.steps or 1, last=config.train.steps or 1))
     ranks, micro = sum(config.cluster.ranks_per_node), config.train.micro_batch_size
     return f"{config.train.engine} on {ranks} device(s), micro-batch {micro}"
 
@@ -38,17 +38,17 @@ def command_of(run: RunSpec) -> str:
     """For a dry run, when the files of a hub data set may not be here to be counted."""
     is_here = all(file.path.exists() for file in run.train_data.files)
     steps = run.config.train.steps or (steps_of_epochs(run) if is_here else 1)
-    handover = _handover(Start(run, steps, last=steps))
+    handover = _engine_command(Start(run, steps, last=steps))
     return shlex.join([handover.entry, *handover.arguments])
 
 
-def handed_over(task: TrainTask) -> TrainTask:
+def with_engine_command(task: TrainTask) -> TrainTask:
     """With the command of its engine, if that is not our own."""
     if task.run.is_mcore:
         return task
     last, saves = task.stop_after or task.steps, task.purpose != "timing"
     start = Start(task.run, task.steps, task.done, last, saves)
-    handover = _handover(start)
+    handover = _engine_command(start)
     for path, text in start.files.items():
         write_text(path, text)
     return task.model_copy(update={"handover": handover})
@@ -89,7 +89,7 @@ def _check_epochs(run: RunSpec) -> None:
         )
 
 
-def _handover(start: Start) -> Handover:
+def _engine_command(start: Start) -> EngineCommand:
     config = start.config
     engine = ENGINES[config.train.engine]
     check_sources(engine, start.run)
@@ -99,7 +99,7 @@ def _handover(start: Start) -> Handover:
             f"the {engine.name} engine needs its training script, such as"
             " engine.entry: /opt/Megatron-LM/pretrain_gpt.py."
         )
-    return Handover(
+    return EngineCommand(
         package=engine.package,
         entry=entry,
         arguments=arguments,

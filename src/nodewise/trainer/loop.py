@@ -12,7 +12,7 @@ import torch.distributed as dist
 from nodewise.cluster.agent import mailbox
 from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.files import append_line, last_lines
-from nodewise.core.storage.run_folder import RunFolder, headline
+from nodewise.core.storage.run_folder import RunFolder, format_main_metric
 from nodewise.data.rewards.zero_advantage import SILENT_STEPS, missing_signal
 from nodewise.errors import Diverged
 from nodewise.trainer.checkpointing.saving import Saver, load_optimizer
@@ -87,7 +87,7 @@ def _record(folder: RunFolder, metrics: Metrics, total: int) -> None:
         append_line(folder.metrics, metrics | {"time": round(time.time(), 3)})
         shown = (metrics[key] for key in ("train/grad_norm", "perf/tokens_per_s"))
         text = "step %d/%d  %s  grad norm %.3f  %.0f tok/s"
-        log.info(text, metrics["step"], total, headline(metrics), *shown)
+        log.info(text, metrics["step"], total, format_main_metric(metrics), *shown)
         if metrics["step"] % SILENT_STEPS == 0 and (
             why := missing_signal(last_lines(folder.metrics))
         ):

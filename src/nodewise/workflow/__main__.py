@@ -9,28 +9,28 @@ import sys
 from pathlib import Path
 
 from nodewise.analysis.report.page import write_report
-from nodewise.cluster.launch import launch, launch_alone
-from nodewise.cluster.launchers.copy_back import gather_leftovers
+from nodewise.cluster.launch import launch, launch_on_local_cpu
+from nodewise.cluster.launchers.copy_back import copy_back_leftovers
 from nodewise.core import hub
 from nodewise.core.specs.tasks import ConvertTask, DoctorTask, PreprocessTask
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.lock import locked
 from nodewise.errors import NodewiseError, exit_on_error
-from nodewise.workflow.jobs.job import CutShort, Job
+from nodewise.workflow.jobs.job import Job, JobInterrupted
 from nodewise.workflow.jobs.lm_eval_job import fetch_task_data, tasks
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.jobs.train import train
 from nodewise.workflow.plan.checks import check_inputs
 from nodewise.workflow.plan.plan import Plan
 from nodewise.workflow.sweeps.scale_study import measure_points
-from nodewise.workflow.sweeps.trial_store import Ledger
+from nodewise.workflow.sweeps.trial_store import TrialStore
 
 
 def fetch(job: Job) -> None:
     # This runs on a login node, and the hub's client would take every core.
     os.sched_setaffinity(0, [random.choice(sorted(os.sched_getaffinity(0)))])
     for file in job.plan.downloads:
-        job.board.post(Status(doing=f"fetching {file.path.name}"))
+        job.status.post(Status(doing=f"fetching {file.path.name}"))
         job.tick()
         hub.fetch(file)
     if job.plan.task_data:
@@ -39,18 +39,20 @@ def fetch(job: Job) -> None:
 
 def preprocess(job: Job) -> None:
     plan = job.plan
-    job.board.post(Status(doing="tokenising"))
+    job.status.post(Status(doing="tokenising"))
     task = PreprocessTask(cache=plan.run.config.cache, data=plan.data)
-    launch_alone(task, plan.run.config.cluster, plan.places, job.log("preprocess"), job)
+    launch_on_local_cpu(
+        task, plan.run.config.cluster, plan.launch_paths, job.log("preprocess"), job
+    )
     for run in plan.sweep.variants.values() if plan.sweep else [plan.run]:
         check_inputs(run)
 
 
 def convert(job: Job) -> None:
     plan = job.plan
-    job.board.post(Status(doing="converting the model"))
+    job.status.post(Status(doing="converting the model"))
     task = ConvertTask(cache=plan.run.config.cache, models=plan.models)
-    launch_alone(task, plan.run.config.cluster, plan.places, job.log("convert"), job)
+    launch_on_local_cpu(task, plan.run.config.cluster, plan.launch_paths, job.log("convert"), job)
 
 
 def trials(job: Job) -> None:
@@ -63,7 +65,7 @@ def trials(job: Job) -> None:
 def sweep(job: Job) -> None:
     if not job.plan.trial_jobs:
         trials(job)
-    Ledger(job.plan, job.name).conclude()
+    TrialStore(job.plan, job.name).conclude()
 
 
 def scale(job: Job) -> None:
@@ -73,8 +75,10 @@ def scale(job: Job) -> None:
 
 def doctor(job: Job) -> None:
     plan = job.plan
-    job.board.post(Status(doing="checking the hosts", notes=gather_leftovers(plan.run)))
-    launch(DoctorTask(run=plan.run), plan.run.config.cluster, plan.places, job.log("doctor"), job)
+    job.status.post(Status(doing="checking the hosts", notes=copy_back_leftovers(plan.run)))
+    launch(
+        DoctorTask(run=plan.run), plan.run.config.cluster, plan.launch_paths, job.log("doctor"), job
+    )
 
 
 def _work(job: Job) -> None:
@@ -82,7 +86,7 @@ def _work(job: Job) -> None:
     try:
         job.tick()
         {work.__name__: work for work in stages}[job.stage](job)
-    except CutShort as reason:
+    except JobInterrupted as reason:
         job.requeue(reason)
         raise
     if job.stage in ("train", "tasks", "sweep", "scale") and (
@@ -98,13 +102,13 @@ def main(name: str, plan_file: Path) -> None:
         try:
             _work(job)
         except NodewiseError as error:
-            job.board.fail(error)
+            job.status.fail(error)
             raise
         except Exception as error:
-            job.board.fail(NodewiseError(f"{name} failed: {error!r}\nLog: {job.log(name)}.log"))
+            job.status.fail(NodewiseError(f"{name} failed: {error!r}\nLog: {job.log(name)}.log"))
             raise
     write_text(plan.marker(name), "")
-    job.board.finish()
+    job.status.finish()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def _swept(tmp_path, texts):
         for number, text in enumerate(texts)
     ]
     for trial in trials:
-        shutil.copytree(run.root, trial.place(folder.sweep).root)
+        shutil.copytree(run.root, trial.run_folder(folder.sweep).root)
         trial.save(folder.sweep)
     write_results(folder.sweep, Study(id="a", identity="b", objectives=["reward/mean"]), trials)
     return folder

@@ -5,8 +5,8 @@ import socket
 import pytest
 from mlflow import MlflowClient
 
-from nodewise.analysis.tracking.follower import catch_up, send_unsent
-from nodewise.analysis.tracking.sent import Ledger, Store
+from nodewise.analysis.tracking.follower import send_unsent, sync_to_mlflow
+from nodewise.analysis.tracking.sent import SentLog, TrackingStore
 from nodewise.core.config.loader import to_yaml
 from nodewise.core.storage.files import append_line, write_text
 from nodewise.core.storage.run_folder import RunFolder
@@ -17,7 +17,7 @@ from tests.support import runs
 def run(values):
     secrets = {"cluster.env": {"HF_TOKEN": "hf_secret"}, "cluster.setup": ["echo " + "x" * 7000]}
     run = runs.prepare(values | secrets)
-    runs.claim(run)
+    runs.prepare_run(run)
     write_text(RunFolder(run.folder).config, to_yaml(run.config))
     return run
 
@@ -36,10 +36,10 @@ def _steps_in(store):
 
 
 def test_odd_values_are_sent_secrets_are_not_and_no_step_goes_twice(run):
-    folder, store = RunFolder(run.folder), Store.of(run.config)
+    folder, store = RunFolder(run.folder), TrackingStore.of(run.config)
     _log(folder, range(1, 61))
     send_unsent(folder, store)
-    assert Ledger(folder, store).unsent() == []
+    assert SentLog(folder, store).unsent() == []
 
     # A resume redoes the steps after its checkpoint, and the ledger is lost besides.
     write_text(folder.metrics, "")
@@ -55,7 +55,7 @@ def test_odd_values_are_sent_secrets_are_not_and_no_step_goes_twice(run):
 
 
 def test_steps_that_arrived_though_the_answer_was_lost_do_not_go_twice(run, monkeypatch):
-    folder, store = RunFolder(run.folder), Store.of(run.config)
+    folder, store = RunFolder(run.folder), TrackingStore.of(run.config)
     _log(folder, range(1, 6))
     log_batch = MlflowClient.log_batch
 
@@ -81,11 +81,11 @@ def test_a_server_that_is_down_is_a_warning_and_nothing_is_marked_as_sent(run, c
         closed.bind(("127.0.0.1", 0))
         uri = f"http://127.0.0.1:{closed.getsockname()[1]}"
         config = runs.loader.with_values(run.config, {"tracking.uri": uri})
-        catch_up(folder, Store.of(config))
+        sync_to_mlflow(folder, TrackingStore.of(config))
     assert "MLflow is not up to date" in capsys.readouterr().err
-    assert len(Ledger(folder, Store.of(config)).unsent()) == 1
+    assert len(SentLog(folder, TrackingStore.of(config)).unsent()) == 1
 
 
 def test_a_relative_store_lies_where_the_command_was_typed(values, tmp_path):
     config = runs.config_of(values | {"tracking.uri": "sqlite:///my.db"})
-    assert Store.of(config, tmp_path).uri == f"sqlite:///{tmp_path}/my.db"
+    assert TrackingStore.of(config, tmp_path).uri == f"sqlite:///{tmp_path}/my.db"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nodewise.cluster.preflight.host_info import rdma_ports, survey
+from nodewise.cluster.preflight.host_info import collect_host_info, rdma_ports
 from nodewise.cluster.preflight.hosts import check_hosts
 from nodewise.cluster.preflight.probe import Beacon
 from nodewise.cluster.preflight.rdma import rdma_variables
@@ -11,7 +11,7 @@ from nodewise.errors import UserError
 @pytest.fixture
 def here(tmp_path):
     beacon = Beacon(on_loopback=True)
-    yield lambda inputs=(), output=tmp_path: survey(beacon, list(inputs), output, "cpu")
+    yield lambda inputs=(), output=tmp_path: collect_host_info(beacon, list(inputs), output, "cpu")
     beacon.hand_over().close()
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from nodewise.cluster.accelerators import ACCELERATORS
-from nodewise.cluster.preflight.host_info import Host, Interface
+from nodewise.cluster.preflight.host_info import HostInfo, Interface
 from nodewise.cluster.preflight.network import Network, matches
-from nodewise.cluster.preflight.probe import Beacon, reach
+from nodewise.cluster.preflight.probe import Beacon, probe_addresses
 from nodewise.errors import UserError
 
 
@@ -13,7 +13,7 @@ def _network(settings=None, own=lambda n: {f"bond0.{n}": [f"10.{n}.0.2"]}):
     """Two hosts, whose bond has no usable address, and whose loopback and docker0 are alike."""
     shared = {"lo": ["127.0.0.1"], "bond0": ["fe80::1"], "docker0": ["172.17.0.1"]}
     hosts = [
-        Host(
+        HostInfo(
             name=f"h{n}",
             port=4000 + n,
             settings=settings or {},
@@ -97,6 +97,6 @@ def test_lists_are_read_as_nccl_reads_them(value, selected):
 def test_an_address_counts_as_reached_only_if_the_right_host_answers():
     beacon = Beacon(on_loopback=True)
     right, wrong = (("127.0.0.1", beacon.port, name) for name in (beacon.name, "0" * 16))
-    assert reach([right, wrong]) == [None, "another host answers"]
+    assert probe_addresses([right, wrong]) == [None, "another host answers"]
     beacon.hand_over().close()
-    assert reach([right]) == ["connection refused"]
+    assert probe_addresses([right]) == ["connection refused"]

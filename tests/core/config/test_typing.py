@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nodewise.analysis.tracking.sent import Store
+from nodewise.analysis.tracking.sent import TrackingStore
 from nodewise.core.config import loader
 from nodewise.errors import UserError
 from tests.core.config.test_loader import REQUIRED
@@ -94,7 +94,7 @@ def test_a_tilde_is_the_home_folder(load, tmp_path, monkeypatch):
     config = load(REQUIRED + "results_dir: ~/我的 结果\ntracking: {uri: 'sqlite:///~/m.db'}")
     assert load(REQUIRED + "engine: {entry: ~/a.py}").engine.entry == f"{tmp_path}/a.py"
     assert config.cache == tmp_path / "我的 结果" / "cache"
-    assert Store.of(config).database == tmp_path / "m.db"
+    assert TrackingStore.of(config).database == tmp_path / "m.db"
 
 
 def test_a_folder_that_has_a_dollar_in_its_name_can_be_used(load, tmp_path):

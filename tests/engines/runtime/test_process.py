@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nodewise.engines.runtime.process import activated
+from nodewise.engines.runtime.process import with_environment_on_path
 from tests.support import runs, tiny
 from tests.support.commands import finish, start
 
@@ -52,4 +52,6 @@ def test_only_an_environment_that_is_not_active_goes_first(mark, before, after, 
     def path(text):
         return text.replace("OWN", str(own)).replace("OTHER", str(Path(sys.executable).parent))
 
-    assert activated(str(own / "python3"), {"PATH": path(before)}) == {"PATH": path(after)}
+    assert with_environment_on_path(str(own / "python3"), {"PATH": path(before)}) == {
+        "PATH": path(after)
+    }

@@ -4,8 +4,8 @@ import pytest
 
 from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.run_folder import RunFolder
-from nodewise.engines.registry import handed_over
-from nodewise.engines.runtime.record import Record
+from nodewise.engines.registry import with_engine_command
+from nodewise.engines.runtime.record import EngineRecorder
 from nodewise.errors import Diverged
 from nodewise.models.checkpoints.folders import TRACKER, last_whole_step
 from nodewise.workflow.plan.inputs import resolve_inputs
@@ -30,7 +30,7 @@ def begun(values, tmp_path):
             }
         run = resolve_inputs(runs.config_of(values | keys))
         (folder := RunFolder(run.folder)).train.mkdir(parents=True)
-        return Record(handed_over(TrainTask(run=run, steps=2))), folder
+        return EngineRecorder(with_engine_command(TrainTask(run=run, steps=2))), folder
 
     return begun
 
@@ -50,7 +50,7 @@ def test_megatrons_save_counts_before_its_next_step(begun):
     record, folder = begun("megatron-lm")
     record.read(megatron_line(1, 0.5))
     _save(folder, 1, "iter_0000001/__0_0.distcp")
-    record.in_silence()
+    record.on_idle()
     assert last_whole_step(folder.checkpoints) == 1
     assert runs.column(folder, "train/loss") == [2.5]
 

@@ -19,9 +19,9 @@ from nodewise.workflow import __main__
 from nodewise.workflow.jobs import job as job_module
 from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.plan.make_plan import make_plan
-from nodewise.workflow.submit.resume import load_config, take_up
+from nodewise.workflow.submit.resume import load_config, plan_or_attach
 from nodewise.workflow.sweeps import trial as trial_module
-from nodewise.workflow.sweeps.trial_store import Ledger, close_after_kill
+from nodewise.workflow.sweeps.trial_store import TrialStore, close_abandoned_study
 from tests.support import runs
 
 MICRO = "train.micro_batch_size"
@@ -84,7 +84,7 @@ def test_a_slow_trial_is_pruned_and_a_lucky_one_does_not_win(scripted):
     study, trials = _sweep(made := plan({"sweep.space": {MICRO: [1, 2, 4, 8]}}))
     assert [config.train.micro_batch_size for config in launched] == [8, 4, 2, 1, 4, 8]
     assert [trial.state for trial in trials] == ["COMPLETE", "COMPLETE", "PRUNED", "COMPLETE"]
-    assert runs.column(trials[2].place(made.folder.sweep), "step") == [1, 2, 3]
+    assert runs.column(trials[2].run_folder(made.folder.sweep), "step") == [1, 2, 3]
     assert (study.best, trials[1].value) == (0, 96)
 
 
@@ -146,15 +146,15 @@ def test_concurrent_jobs_lose_no_result_and_leave_a_slow_trial_alone(scripted):
 def test_after_a_kill_no_trial_stays_running(objective, state, scripted):
     make, _ = scripted()
     keys = {"sweep.space": {MICRO: [1]}, "sweep.objective": objective}
-    ledger = Ledger(plan := make(keys), "sweep")
-    with ledger.at_work(print), ledger.turn() as (_, trials):
-        ledger.add(trials, {MICRO: 1})
-    close_after_kill(plan)
-    assert [trial.state for trial in read_trials(ledger.folder)] == [state]
-    assert read_study(ledger.folder).status == "failed"
+    store = TrialStore(plan := make(keys), "sweep")
+    with store.running_trials(print), store.transaction() as (_, trials):
+        store.add(trials, {MICRO: 1})
+    close_abandoned_study(plan)
+    assert [trial.state for trial in read_trials(store.folder)] == [state]
+    assert read_study(store.folder).status == "failed"
 
     # With the controlling process killed too, the next command does the same.
-    ledger.take(trials[0])
+    store.take(trials[0])
     assert [trial.state for trial in _sweep(make(keys))[1]] == ["FAIL"] * (state == "FAIL") + [
         "COMPLETE"
     ]
@@ -172,7 +172,7 @@ def test_the_front_holds_what_no_other_trial_beats_in_every_objective():
         )
         for n, pair in enumerate(pairs)
     ]
-    assert [trial.number for trial in study.front(trials)] == [1, 0, 3]
+    assert [trial.number for trial in study.pareto_front(trials)] == [1, 0, 3]
 
 
 def test_a_layout_sweep_is_not_redone_for_another_learning_rate(scripted):
@@ -211,7 +211,7 @@ def test_the_same_command_retries_a_lost_trial_once_more_but_not_one_that_diverg
     _, launched = scripted(speed)
     config = runs.config_of(values | {"sweep.space": {MICRO: [1, 2, 4]}})
     for _ in range(3):
-        if not (plan := take_up(config, {"sweep"}, False, False)).is_done("sweep"):
+        if not (plan := plan_or_attach(config, {"sweep"}, False, False)).is_done("sweep"):
             study, trials = _sweep(plan)
             write_text(plan.marker("sweep"), "")
     assert [each.train.micro_batch_size for each in launched] == [4, 2, 1, 4]

@@ -50,19 +50,19 @@ class Finding:
 
 
 def gain_from(run: Observation, saved: float) -> float:
-    return saved / max(run.whole - saved, run.whole / 100)
+    return saved / max(run.total_s - saved, run.total_s / 100)
 
 
-def named(run: Observation, key: str) -> str:
+def describe_key(run: Observation, key: str) -> str:
     theirs = _THEIR_NAMES.get(run.framework, {}).get(key)
     return f"{key} ({theirs} in {run.framework})" if theirs else key
 
 
-def multiply(run: Observation, key: str, factor: float) -> tuple[str, dict[str, Any]]:
+def scale_setting(run: Observation, key: str, factor: float) -> tuple[str, dict[str, Any]]:
     """The words for it, and the change."""
     if not (now := run.settings.get(key)):
-        return f"multiply {named(run, key)} by {factor:.3g}", {}
-    return f"raise {named(run, key)} from {now} to {round(now * factor)}", {
+        return f"multiply {describe_key(run, key)} by {factor:.3g}", {}
+    return f"raise {describe_key(run, key)} from {now} to {round(now * factor)}", {
         key: round(now * factor)
     }
 
@@ -70,7 +70,7 @@ def multiply(run: Observation, key: str, factor: float) -> tuple[str, dict[str, 
 def larger_batch(
     run: Observation, factor: float, gain: float, lead: str = "Grow the batch"
 ) -> Advice:
-    words, change = multiply(run, "train.global_batch_size", factor)
+    words, change = scale_setting(run, "train.global_batch_size", factor)
     learning = "Steps are fewer and larger, so the learning rate may need tuning again."
     if "gen" in run.phases:
         learning += " With the mini-batch kept, updates are as many, but on older rollouts."
@@ -79,8 +79,8 @@ def larger_batch(
 
 def less_often(run: Observation, key: str, seconds: float) -> Advice:
     """Until it takes a fiftieth of the time."""
-    factor = math.ceil(50 * seconds / run.whole)
-    words, change = multiply(run, key, factor)
+    factor = math.ceil(50 * seconds / run.total_s)
+    words, change = scale_setting(run, key, factor)
     return Advice(f"Do it less often: {words}.", change, gain_from(run, seconds * (1 - 1 / factor)))
 
 
@@ -95,5 +95,5 @@ def better_layout(run: Observation, most: float = math.inf) -> Advice | None:
     return Advice(f"Change the layout to {best}.", best.changes_from(own.config), gain)
 
 
-def timed(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 10 else f"{seconds:.3g} s"

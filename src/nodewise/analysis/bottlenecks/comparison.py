@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nodewise.analysis.bottlenecks.advice import Cause, Finding, larger_batch, timed
+from nodewise.analysis.bottlenecks.advice import Cause, Finding, format_seconds, larger_batch
 from nodewise.analysis.bottlenecks.observation import Observation
 from nodewise.analysis.bottlenecks.phases import long_tail
 from nodewise.engines.logs.console_log import PAUSES
@@ -84,19 +84,19 @@ class Comparison:
         for phase in self.last.phases if self.is_alike else ():
             explained = sum(f.seconds for f in known if f.phase == phase and f.cause != "undecided")
             is_open = phase == "gen" or explained < self.lost(phase) / 2
-            if is_open and self.lost(phase) >= _LOSS * self.last.whole:
+            if is_open and self.lost(phase) >= _LOSS * self.last.total_s:
                 yield self._finding(phase)
 
     def _finding(self, phase: str) -> Finding:
         first, last, lost = self.first, self.last, self.lost(phase)
         before, after = first.phases.get(phase, 0), last.phases[phase]
         text = (
-            f"it took {timed(before)} on {first.devices} device(s) and {timed(after)} on"
-            f" {last.devices}, where {timed(self.load * before)} would be ideal"
+            f"it took {format_seconds(before)} on {first.devices} device(s) and {format_seconds(after)} on"
+            f" {last.devices}, where {format_seconds(self.load * before)} would be ideal"
         )
         # With the first run's work again, this phase takes what it did then, and the others grow.
-        grown = (last.whole - after) / self.load + max(before, after)
-        gain = last.whole / self.load / grown - 1
+        grown = (last.total_s - after) / self.load + max(before, after)
+        gain = last.total_s / self.load / grown - 1
         advice = larger_batch(last, self._growth, gain, "Grow the batch with the nodes")
         if self.load > _LESS_WORK:
             why = "a device has no less work than before, so the evidence does not decide why"

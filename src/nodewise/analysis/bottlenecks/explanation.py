@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nodewise.analysis.bottlenecks.advice import Advice, Finding, better_layout, timed
+from nodewise.analysis.bottlenecks.advice import Advice, Finding, better_layout, format_seconds
 from nodewise.analysis.bottlenecks.comparison import Comparison
 from nodewise.analysis.bottlenecks.observation import Observation
 from nodewise.analysis.bottlenecks.phases import slow_phases
-from nodewise.analysis.bottlenecks.waiting import waits
+from nodewise.analysis.bottlenecks.waiting import wait_findings
 from nodewise.analysis.estimate.layouts import predict
 
 # The gain from which another layout is a finding by itself.
@@ -55,7 +55,9 @@ class Explanation:
         phases = self.run.phases
         worst = max(phases, key=self.lost)
         return (
-            worst if self.lost(worst) > self.run.whole / 25 else max(phases, key=phases.__getitem__)
+            worst
+            if self.lost(worst) > self.run.total_s / 25
+            else max(phases, key=phases.__getitem__)
         )
 
     @property
@@ -73,7 +75,7 @@ class Explanation:
     @property
     def verdict(self) -> str:
         run, phase, comparison = self.run, self.bottleneck, self.comparison
-        opening = f"A step takes {timed(run.whole)}."
+        opening = f"A step takes {format_seconds(run.total_s)}."
         if comparison:
             opening = (
                 f"On {run.devices} device(s), each does {self.efficiency:.0%} of what it does on"
@@ -82,22 +84,26 @@ class Explanation:
         if self.findings and self.lost(phase) > 0:
             causes = {finding.cause for finding in self.findings if finding.phase == phase}
             is_bound = causes == {"undecided"} and not comparison
-            loss = "up to " * is_bound + timed(self.lost(phase))
-            return f"{opening} The bottleneck is {words(phase)}: it loses {loss} a step."
+            loss = "up to " * is_bound + format_seconds(self.lost(phase))
+            return f"{opening} The bottleneck is {describe_phase(phase)}: it loses {loss} a step."
         if comparison and self.efficiency < _SCALES_WELL:
             return f"{opening} The evidence does not decide where that is lost."
-        share = run.phases[phase] / run.whole
-        return f"{opening} No waste of time was found; {share:.0%} of the time is {words(phase)}."
+        share = run.phases[phase] / run.total_s
+        return f"{opening} No waste of time was found; {share:.0%} of the time is {describe_phase(phase)}."
 
     def sentences(self) -> Iterator[str]:
         for finding in self.findings:
-            amount = f"{'up to ' * (finding.cause == 'undecided')}{timed(finding.seconds)}"
-            yield f"{words(finding.phase).capitalize()} loses {amount}: {finding.message}."
+            amount = f"{'up to ' * (finding.cause == 'undecided')}{format_seconds(finding.seconds)}"
+            yield f"{describe_phase(finding.phase).capitalize()} loses {amount}: {finding.message}."
 
     def as_json(self) -> dict[str, Any]:
         first = self.comparison.first.phases if self.comparison else None
         phases = {
-            name: {"seconds": seconds, "share": seconds / self.run.whole, "lost_s": self.lost(name)}
+            name: {
+                "seconds": seconds,
+                "share": seconds / self.run.total_s,
+                "lost_s": self.lost(name),
+            }
             | ({} if first is None else {"first_seconds": first.get(name, 0)})
             for name, seconds in self.run.phases.items()
         }
@@ -115,14 +121,14 @@ class Explanation:
         }
 
 
-def words(phase: str) -> str:
+def describe_phase(phase: str) -> str:
     return _WORDS.get(phase, phase)
 
 
 def explain(runs: Sequence[Observation]) -> Explanation:
     """Of the last run; if there are several, against the first."""
     run, comparison = runs[-1], Comparison(runs[0], runs[-1]) if runs[1:] else None
-    findings = [*slow_phases(run), *waits(run)]
+    findings = [*slow_phases(run), *wait_findings(run)]
     findings += _layout(run, findings)
     caveats = [f"{each.name} has only warm-up steps." for each in runs if not each.is_warm]
     if comparison:
@@ -149,6 +155,6 @@ def _layout(run: Observation, known: list[Finding]) -> list[Finding]:
         return []
     if any(finding.advice and finding.advice.change == advice.change for finding in known):
         return []
-    seconds = run.whole * advice.gain / (1 + advice.gain)
+    seconds = run.total_s * advice.gain / (1 + advice.gain)
     text = "the planner predicts that another layout keeps the devices busier"
     return [Finding("layout", run.phase_of("compute"), seconds, text, advice)]

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from nodewise.analysis.estimate.calibration import as_it_ran
-from nodewise.analysis.estimate.hardware import Survey
+from nodewise.analysis.estimate.hardware import LinkReport
 from nodewise.analysis.estimate.run_setup import UNTIMED_STEPS, read_setup
 from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.core.config.schema import KEYS
@@ -34,10 +34,10 @@ class Observation:
     settings: dict[str, Any]
     is_warm: bool = True
     scenario: Scenario | None = None
-    survey: Survey | None = None
+    link_report: LinkReport | None = None
 
     @property
-    def is_a_run(self) -> bool:
+    def has_full_config(self) -> bool:
         """And not a log, which shows only some settings."""
         return "train.engine" in self.settings
 
@@ -51,7 +51,7 @@ class Observation:
     def seconds(self, phase: str) -> float:
         """For each step, also of what happens only in some."""
         values = self.values(f"timing_s/{phase}")
-        if values and self.is_a_run and phase in _EVERY:
+        if values and self.has_full_config and phase in _EVERY:
             # The last step is always saved, which says nothing of how often others are.
             return fmean(values) / (self.settings[_EVERY[phase]] or math.inf)
         return sum(values) / len(self.steps)
@@ -68,7 +68,7 @@ class Observation:
         return phases | {name: self.seconds(name) for name in names if name in PAUSES}
 
     @property
-    def whole(self) -> float:
+    def total_s(self) -> float:
         return sum(self.phases.values())
 
     def phase_of(self, *parts: str) -> str:
@@ -83,7 +83,7 @@ class Observation:
         return self.mean("train/tokens") or (speed and speed * self.seconds("step"))
 
     def host_of(self, rank: int) -> str | None:
-        return self.survey["ranks"][rank]["host"] if self.survey else None
+        return self.link_report["ranks"][rank]["host"] if self.link_report else None
 
 
 def observe_run(folder: RunFolder, name: str | None = None) -> Observation:
@@ -93,12 +93,12 @@ def observe_run(folder: RunFolder, name: str | None = None) -> Observation:
     starts = [a["after_step"] for a in read_json(folder.attempts, {}).get("attempts", ())]
     cold = {start + 1 + n for start in {*starts, setup.after_step} for n in range(UNTIMED_STEPS)}
     warm = [step for step in steps if step["step"] not in cold]
-    survey, config = read_json(folder.links), setup.config
+    link_report, config = read_json(folder.links), setup.config
     devices = sum(config.cluster.ranks_per_node)
     # `doctor` may have measured other nodes since.
-    survey = survey if survey and len(survey["ranks"]) == devices else None
+    link_report = link_report if link_report and len(link_report["ranks"]) == devices else None
     settings = {key: config.value(key) for key in KEYS}
-    scenario = as_it_ran(setup, survey, steps) if setup.model else None
+    scenario = as_it_ran(setup, link_report, steps) if setup.model else None
     return Observation(
         name or folder.root.name,
         "nodewise" if setup.model else config.train.engine,
@@ -107,7 +107,7 @@ def observe_run(folder: RunFolder, name: str | None = None) -> Observation:
         settings,
         bool(warm),
         scenario,
-        survey,
+        link_report,
     )
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from nodewise.analysis.bottlenecks.advice import (
     Advice,
     Finding,
+    format_seconds,
     gain_from,
     larger_batch,
     less_often,
-    multiply,
-    timed,
+    scale_setting,
 )
 from nodewise.analysis.bottlenecks.observation import Observation
 
@@ -20,7 +20,7 @@ _LOSS, _OPTIMIZER = 0.1, 0.25
 
 def slow_phases(run: Observation) -> Iterator[Finding]:
     def is_large(phase: str, share: float = _LOSS) -> bool:
-        return run.seconds(phase) >= share * run.whole
+        return run.seconds(phase) >= share * run.total_s
 
     if is_large("data"):
         seconds = run.seconds("data")
@@ -46,10 +46,10 @@ def slow_phases(run: Observation) -> Iterator[Finding]:
         grow = None if "gen" in run.phases else larger_batch(run, 2, gain_from(run, seconds / 2))
         yield Finding("too_little_work", run.phase_of("optimizer"), seconds, text, grow)
     seconds, evidence = long_tail(run)
-    if seconds >= _LOSS * run.whole and run.scenario:
+    if seconds >= _LOSS * run.total_s and run.scenario:
         advice = larger_batch(run, 2, gain_from(run, seconds / 2))
         yield Finding("long_tail", "gen", seconds, evidence, advice)
-    elif seconds >= _LOSS * run.whole:
+    elif seconds >= _LOSS * run.total_s:
         text = f"{evidence}, but one log does not decide how long the devices ran nearly empty"
         yield Finding("undecided", "gen", seconds, text)
 
@@ -72,10 +72,10 @@ def _slow_rewards(run: Observation) -> Finding:
     seconds, advice = run.seconds("reward"), None
     if run.scenario:
         factor = min(4, math.ceil(1 + seconds / max(run.seconds("gen"), 1e-9)))
-        words, change = multiply(run, "grpo.reward_workers", factor)
+        words, change = scale_setting(run, "grpo.reward_workers", factor)
         gain = gain_from(run, seconds * (1 - 1 / factor))
         advice = Advice(
             f"Score in more processes, if there are cores for them: {words}.", change, gain
         )
-    text = f"scoring goes on for {timed(seconds)} after the last answer"
+    text = f"scoring goes on for {format_seconds(seconds)} after the last answer"
     return Finding("slow_rewards", "reward", seconds, text, advice)

@@ -12,10 +12,10 @@ from nodewise.analysis.bottlenecks.advice import (
     Advice,
     Finding,
     better_layout,
+    describe_key,
+    format_seconds,
     gain_from,
     larger_batch,
-    named,
-    timed,
 )
 from nodewise.analysis.bottlenecks.observation import Observation
 from nodewise.analysis.estimate.layouts import predict
@@ -29,17 +29,17 @@ _LOSS, _UNEXPLAINED = 0.1, 0.2
 _PERSISTENT, _ENOUGH_STEPS = 0.8, 4
 
 
-def waits(run: Observation) -> Iterator[Finding]:
+def wait_findings(run: Observation) -> Iterator[Finding]:
     was_timed = bool(run.values("timing_s/wait"))
     left = run.seconds("wait") if was_timed else run.seconds("step") - run.seconds("optimizer")
     for look in (_straggler, _bubble, _uneven_stages, _traffic):
         if found := look(run, left):
             left = max(0, left - found.seconds)
-            if found.seconds >= _LOSS * run.whole:
+            if found.seconds >= _LOSS * run.total_s:
                 yield found
-    if was_timed and left >= _UNEXPLAINED * run.whole:
+    if was_timed and left >= _UNEXPLAINED * run.total_s:
         text = "ranks wait for each other, and the evidence does not decide why"
-        more = ": no link was measured, and no rank's own time" if run.survey is None else ""
+        more = ": no link was measured, and no rank's own time" if run.link_report is None else ""
         yield Finding("undecided", run.phase_of("wait"), left, text + more)
 
 
@@ -47,7 +47,7 @@ def _straggler(run: Observation, left: float) -> Finding | None:
     phase, slowest = run.phase_of("wait"), run.values("ranks/slowest")
     most, least = run.mean("ranks/compute_max_s"), run.mean("ranks/compute_min_s")
     if most and least and run.settings.get("parallel.pipeline") == 1:
-        text = f"ranks compute for {timed(least)} to {timed(most)}; the log does not say which"
+        text = f"ranks compute for {format_seconds(least)} to {format_seconds(most)}; the log does not say which"
         return Finding("undecided", phase, (most - least) / 2, text)
     if not slowest or run.scenario is None:
         return None
@@ -106,7 +106,7 @@ def _bubble(run: Observation, left: float) -> Finding | None:
     seconds = min(left, compute * share / (1 - share)) if compute else left * share
     advice = better_layout(run, seconds)
     if advice is None and micro > 1 and run.scenario is None:
-        words = f"Lower {named(run, 'train.micro_batch_size')} to 1."
+        words = f"Lower {describe_key(run, 'train.micro_batch_size')} to 1."
         advice = Advice(
             words, {"train.micro_batch_size": 1}, gain_from(run, seconds * (1 - 1 / micro))
         )
@@ -133,7 +133,7 @@ def _uneven_stages(run: Observation, left: float) -> Finding | None:
 
 
 def _traffic(run: Observation, left: float) -> Finding | None:
-    if run.scenario is None or not (links := run.survey and run.survey["groups"]):
+    if run.scenario is None or not (links := run.link_report and run.link_report["groups"]):
         return None
     own = predict(run.scenario)
     stages = stages_of(run.scenario, own.layout)
@@ -157,7 +157,7 @@ def _traffic(run: Observation, left: float) -> Finding | None:
         text = f"a device has too little work to hide its {kind} parallel traffic, at {speed}"
         return (
             Finding("too_little_work", phase, seconds, text, advice)
-            if seconds >= _UNEXPLAINED * run.whole
+            if seconds >= _UNEXPLAINED * run.total_s
             else None
         )
     if advice:

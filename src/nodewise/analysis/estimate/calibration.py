@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nodewise.analysis.estimate.hardware import Survey, hardware_of
+from nodewise.analysis.estimate.hardware import LinkReport, hardware_of
 from nodewise.analysis.estimate.layouts import Prediction, predict
 from nodewise.analysis.estimate.memory import may_record_graphs
 from nodewise.analysis.estimate.run_setup import PEAK, UNTIMED_STEPS, Setup, lengths_of, read_setup
@@ -26,7 +26,7 @@ _WINDOW = 2**15
 @dataclass(frozen=True)
 class _Earlier:
     is_own: bool
-    survey: Survey
+    link_report: LinkReport
     setup: Setup | None
     steps: list[dict[str, Any]]
     folder: RunFolder
@@ -44,13 +44,13 @@ def scenario_of(run: RunSpec) -> Scenario:
 
 def calibrated(model: Architecture, config: Config, lengths: Lengths | None = None) -> Scenario:
     earlier = list(_earlier_runs(config))
-    hardware = hardware_of(config.cluster, [run.survey for run in earlier])
+    hardware = hardware_of(config.cluster, [run.link_report for run in earlier])
     scenario = Scenario(model, config, _lengths(config, lengths, earlier), hardware)
     past = [
         (then, run)
         for run in earlier
         if run.setup and run.steps and run.steps[0]["step"] > run.setup.after_step + UNTIMED_STEPS
-        if (then := as_it_ran(run.setup, run.survey, run.steps)).hardware.is_known
+        if (then := as_it_ran(run.setup, run.link_report, run.steps)).hardware.is_known
         if (then.hardware.device.name, then.element) == (hardware.device.name, scenario.element)
     ]
     same_model = [run for run in past if run[0].model == model]
@@ -72,11 +72,13 @@ def calibrated(model: Architecture, config: Config, lengths: Lengths | None = No
     return replace(scenario, hardware=corrected)
 
 
-def as_it_ran(setup: Setup, survey: Survey | None, steps: list[dict[str, Any]]) -> Scenario:
+def as_it_ran(
+    setup: Setup, link_report: LinkReport | None, steps: list[dict[str, Any]]
+) -> Scenario:
     """A run on the hardware that it found, and corrected by no run."""
     assert setup.model is not None
     cluster = setup.config.cluster.model_copy(update={"device": None, "network_gb_per_s": None})
-    surveys = [survey] if survey else []
+    surveys = [link_report] if link_report else []
     hardware = hardware_of(cluster, surveys)
     if not hardware.is_known:
         hardware = hardware_of(setup.config.cluster, surveys)
@@ -141,7 +143,7 @@ def _earlier_runs(config: Config) -> Iterator[_Earlier]:
     for is_own, _, path in sorted(found, reverse=True)[:_MOST_RUNS]:
         # A damaged or foreign record must not stand in the way of a run.
         with contextlib.suppress(OSError, ValueError, KeyError, UserError):
-            folder, survey = RunFolder(path.parent), read_json(path)
+            folder, link_report = RunFolder(path.parent), read_json(path)
             setup = read_setup(folder)
             then = setup.config.cluster if setup else None
             is_here = (
@@ -150,9 +152,9 @@ def _earlier_runs(config: Config) -> Iterator[_Earlier]:
                 else is_own
             )
             # Another run that was tried on a laptop says nothing of where this one is to go.
-            on_cpus = not is_own and survey["ranks"][0]["device"] == "CPU"
+            on_cpus = not is_own and link_report["ranks"][0]["device"] == "CPU"
             is_here &= not on_cpus or cluster.accelerator == "cpu"
-            if is_here and survey["format_version"] == 1:
+            if is_here and link_report["format_version"] == 1:
                 setup = setup if setup and setup.model else None
                 steps = setup.timed_steps(folder, _WINDOW) if setup else []
-                yield _Earlier(is_own, survey, setup, steps, folder)
+                yield _Earlier(is_own, link_report, setup, steps, folder)

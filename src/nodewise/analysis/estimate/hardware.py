@@ -16,7 +16,7 @@ _INSIDE_S, _NETWORK_S = 20e-6, 50e-6
 _ASSUMED = {"dcu": "dcu-k100-ai", "npu": "ascend-910b3", "rocm": "mi300x"}
 
 # The content of a `links.json`.
-Survey = dict[str, Any]
+LinkReport = dict[str, Any]
 
 
 def named_device(cluster: Cluster) -> Device | None:
@@ -27,21 +27,23 @@ def named_device(cluster: Cluster) -> Device | None:
     return Device(**given.model_dump(), accelerator=kind, reported_as=(), source="cluster.device")
 
 
-def seen_device(cluster: Cluster, survey: Survey) -> Device | None:
+def seen_device(cluster: Cluster, link_report: LinkReport) -> Device | None:
     """Of mixed devices, the slowest with the memory of the smallest."""
-    names = {rank["device"] for rank in survey["ranks"]}
+    names = {rank["device"] for rank in link_report["ranks"]}
     if names == {"CPU"}:
         return _cpu(cluster)
     known = [device for device in map(recognise, names) if device]
     if len(known) < len(names):
         return None
-    sizes = [rank.get("memory_gb") or min(d.memory_gb for d in known) for rank in survey["ranks"]]
+    sizes = [
+        rank.get("memory_gb") or min(d.memory_gb for d in known) for rank in link_report["ranks"]
+    ]
     return replace(min(known, key=lambda device: device.tflops), memory_gb=min(sizes))
 
 
-def hardware_of(cluster: Cluster, surveys: Sequence[Survey]) -> Hardware:
+def hardware_of(cluster: Cluster, surveys: Sequence[LinkReport]) -> Hardware:
     """`surveys` were made on this cluster. The first that can tell a figure gives it."""
-    seen = [(survey, seen_device(cluster, survey)) for survey in surveys]
+    seen = [(link_report, seen_device(cluster, link_report)) for link_report in surveys]
     kinds = ("auto", cluster.accelerator)
     fitting = (
         d for _, d in seen if d and (cluster.accelerator == "auto" or d.accelerator in kinds)
@@ -58,8 +60,11 @@ def hardware_of(cluster: Cluster, surveys: Sequence[Survey]) -> Hardware:
 
     inside = Link(1e9 * device.link_gb_per_s * _BUS_SHARE, _INSIDE_S)
     network = Link(1e9 * _usual_network(cluster, device) * _BUS_SHARE, _NETWORK_S)
-    for survey, _ in reversed(alike):
-        inside, network = _measured(survey, False) or inside, _measured(survey, True) or network
+    for link_report, _ in reversed(alike):
+        inside, network = (
+            _measured(link_report, False) or inside,
+            _measured(link_report, True) or network,
+        )
     if cluster.network_gb_per_s:
         network = Link(1e9 * cluster.network_gb_per_s * _BUS_SHARE, network.latency_s)
     return Hardware(device, known is not None, inside, network)
@@ -78,9 +83,9 @@ def _usual_network(cluster: Cluster, device: Device) -> float:
     return max(cluster.ranks_per_node) * (50 if device.link_gb_per_s > 400 else 25)
 
 
-def _measured(survey: Survey, across: bool) -> Link | None:
-    hosts, found = [rank["host"] for rank in survey["ranks"]], []
-    for group in survey["groups"].values():
+def _measured(link_report: LinkReport, across: bool) -> Link | None:
+    hosts, found = [rank["host"] for rank in link_report["ranks"]], []
+    for group in link_report["groups"].values():
         first, second = group["ranks"][:2]
         if across == (len({hosts[rank] for rank in group["ranks"]}) > 1):
             # All groups of a kind were timed at once, so those of a node shared its network.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from nodewise.analysis.bottlenecks.explanation import Explanation, explain, words
+from nodewise.analysis.bottlenecks.explanation import Explanation, describe_phase, explain
 from nodewise.analysis.bottlenecks.observation import Observation, observe_run
 from nodewise.analysis.report import charts
 from nodewise.analysis.report.section import Section
@@ -17,7 +17,7 @@ _SCALES_WELL = 0.9
 
 
 @dataclass(frozen=True)
-class Measured:
+class ScalingPoint:
     trial: Trial
     run: Observation
     nodes: int
@@ -27,7 +27,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Scaling:
-    curves: dict[str, list[Measured]]
+    curves: dict[str, list[ScalingPoint]]
     failed: list[Trial]
 
     @cached_property
@@ -47,7 +47,7 @@ class Scaling:
             )
             loses = last.throughput * first.nodes < _SCALES_WELL * first.throughput * last.nodes
             is_named = loses and found.lost(found.bottleneck) > 0
-            yield text + f" Most is lost in {words(found.bottleneck)}." * is_named
+            yield text + f" Most is lost in {describe_phase(found.bottleneck)}." * is_named
         if any(p.efficiency > 1 / _SCALES_WELL for points in self.curves.values() for p in points):
             yield "That is above the ideal, so the fewest nodes were short of memory or disturbed."
         if not self.explanations:
@@ -73,14 +73,14 @@ class Scaling:
 def scaling_of(folder: StudyFolder) -> Scaling:
     study, trials = read_study(folder), read_trials(folder)
     assert study is not None
-    curves: dict[str, list[Measured]] = {name: [] for name in study.curves}
+    curves: dict[str, list[ScalingPoint]] = {name: [] for name in study.curves}
     failed = {}
     for name, points in study.curves.items():
         for trial in filter(None, (trial_at(point, trials) for point in points)):
             if trial.value:
                 nodes, share = trial.point["cluster.nodes"], efficiency(study, trials, trial) or 0
-                run = observe_run(trial.place(folder), f"{nodes} node(s)")
-                curves[name].append(Measured(trial, run, nodes, trial.value, share))
+                run = observe_run(trial.run_folder(folder), f"{nodes} node(s)")
+                curves[name].append(ScalingPoint(trial, run, nodes, trial.value, share))
             elif trial.state == "FAIL":
                 failed[trial.number] = trial
     return Scaling(curves, list(failed.values()))

@@ -29,7 +29,7 @@ def sweep_verdict(folder: StudyFolder) -> list[str]:
 def _notes(study: Study, trials: list[Trial]) -> Iterator[str]:
     best, *others = study.ranking(trials)
     if study.objectives[1:]:
-        front = ", ".join(str(trial.number) for trial in study.front(trials))
+        front = ", ".join(str(trial.number) for trial in study.pareto_front(trials))
         yield f"That is by {study.objectives[0]}. Trials that no other beats in all: {front}."
     if study.only_times and others:
         lead = (best.value or 0) / (others[0].value or 1) - 1
@@ -64,7 +64,7 @@ def sweep_section(folder: StudyFolder) -> Section:
     study, trials = read_study(folder), read_trials(folder)
     assert study is not None
     measured, first = [trial for trial in trials if trial.values], study.objectives[0]
-    front = study.front(trials)
+    front = study.pareto_front(trials)
 
     def scatter(title: str, x: str, y: str) -> charts.Chart:
         def at(trial: Trial, name: str) -> float | None:
@@ -84,7 +84,7 @@ def sweep_section(folder: StudyFolder) -> Section:
     figures += [scatter(f"{name} against {first}", first, name) for name in study.objectives[1:]]
     if not study.only_times and measured:
         figures += [scatter(f"{first} by {key}", key, first) for key in measured[0].point]
-    places = {f"trial {t.number}": t.place(folder) for t in study.ranking(trials)[:_DRAWN]}
+    places = {f"trial {t.number}": t.run_folder(folder) for t in study.ranking(trials)[:_DRAWN]}
     if not study.only_times:
         steps = {name: read_lines(place.metrics) for name, place in places.items()}
         rewards = charts.curves("Reward of the best", "reward/mean", steps)

@@ -20,11 +20,11 @@ def score_rows(scores: list[Score]) -> list[list[str]]:
     return rows
 
 
-def headlines(found: Scores) -> list[Score]:
+def top_level_scores(found: Scores) -> list[Score]:
     return [score for score in found.scores if not score.is_in_group]
 
 
-def conditions(found: Scores) -> Iterator[str]:
+def score_conditions(found: Scores) -> Iterator[str]:
     """What another's figures must share with these."""
     if found.not_evaluated:
         yield f"The tasks were not run: {found.not_evaluated}."
@@ -38,7 +38,7 @@ def conditions(found: Scores) -> Iterator[str]:
 def tasks_section(folder: RunFolder) -> Section:
     found = read_scores(folder)
     assert found is not None
-    main, notes = headlines(found), [*conditions(found)]
+    main, notes = top_level_scores(found), [*score_conditions(found)]
     moves = [
         f"{s.metric} on {s.task} went from {_shown(s.base)} to {_shown(s.trained)}"
         for s in main[:_NAMED]

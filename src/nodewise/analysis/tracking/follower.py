@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from nodewise.analysis.tracking.sent import NO_TELEMETRY, Ledger, Store
+from nodewise.analysis.tracking.sent import NO_TELEMETRY, SentLog, TrackingStore
 from nodewise.core.storage.lock import locked
 from nodewise.core.storage.run_folder import RunFolder
 
@@ -24,7 +24,7 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEO
 
 
 @contextlib.contextmanager
-def following(folder: RunFolder, store: Store) -> Iterator[None]:
+def syncing_to_mlflow(folder: RunFolder, store: TrackingStore) -> Iterator[None]:
     log = folder.logs / "tracking.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as output:
@@ -53,26 +53,26 @@ def following(folder: RunFolder, store: Store) -> Iterator[None]:
             )
 
 
-def catch_up(folder: RunFolder, store: Store) -> None:
-    if Ledger(folder, store).unsent():
-        with following(folder, store):
+def sync_to_mlflow(folder: RunFolder, store: TrackingStore) -> None:
+    if SentLog(folder, store).unsent():
+        with syncing_to_mlflow(folder, store):
             pass
 
 
-def send_unsent(folder: RunFolder, store: Store) -> None:
-    if not Ledger(folder, store).unsent():
+def send_unsent(folder: RunFolder, store: TrackingStore) -> None:
+    if not SentLog(folder, store).unsent():
         return
-    from nodewise.analysis.tracking.mlflow_client import Mirror
+    from nodewise.analysis.tracking.mlflow_client import MlflowSender
 
     # Runs share a store, and two that create an SQLite file at once leave it broken.
     with locked(folder.root.parent / ".mlflow.lock", "the MLflow store", wait=True):
-        ledger = Ledger(folder, store)
-        mirror = Mirror(store)
-        for record in ledger.unsent():
-            mirror.send(record, ledger)
+        sent_log = SentLog(folder, store)
+        mirror = MlflowSender(store)
+        for record in sent_log.unsent():
+            mirror.send(record, sent_log)
 
 
-def main(folder: RunFolder, store: Store) -> int:
+def main(folder: RunFolder, store: TrackingStore) -> int:
     logging.disable(logging.INFO)
     last_error = ""
     while True:
@@ -90,5 +90,8 @@ def main(folder: RunFolder, store: Store) -> int:
 
 if __name__ == "__main__":
     sys.exit(
-        main(RunFolder(Path(sys.argv[1])), Store(os.environ["MLFLOW_TRACKING_URI"], sys.argv[2]))
+        main(
+            RunFolder(Path(sys.argv[1])),
+            TrackingStore(os.environ["MLFLOW_TRACKING_URI"], sys.argv[2]),
+        )
     )

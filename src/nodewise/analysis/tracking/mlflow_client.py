@@ -10,8 +10,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from nodewise.analysis.tracking.records import Record
-from nodewise.analysis.tracking.sent import Ledger, Sent, Store
+from nodewise.analysis.tracking.records import TrackedRun
+from nodewise.analysis.tracking.sent import Sent, SentLog, TrackingStore
 from nodewise.core.storage.files import lines_after
 
 _ID_TAG = "nodewise.id"
@@ -22,8 +22,8 @@ _MAX_TEXT = 5000
 _VALUES_AT_ONCE, _STEPS_AT_ONCE, _TEXTS_AT_ONCE = 1000, 15, 100
 
 
-class Mirror:
-    def __init__(self, store: Store) -> None:
+class MlflowSender:
+    def __init__(self, store: TrackingStore) -> None:
         self._client = MlflowClient(store.uri)
         found = self._client.get_experiment_by_name(store.experiment)
         # Left alone, MLflow would put artifacts under whatever folder it was started in.
@@ -34,9 +34,9 @@ class Mirror:
             else self._client.create_experiment(store.experiment, artifacts, _TRAINING)
         )
 
-    def send(self, record: Record, ledger: Ledger) -> None:
-        stamp, run = record.stamp, self._run_of(record, ledger)
-        sent, is_live = ledger.sent[record.id], run.info.lifecycle_stage == "active"
+    def send(self, record: TrackedRun, sent_log: SentLog) -> None:
+        stamp, run = record.stamp, self._run_of(record, sent_log)
+        sent, is_live = sent_log.sent[record.id], run.info.lifecycle_stage == "active"
         if sent.is_sending:
             sent.step = self._last_step(run)
         steps = lines_after(record.steps, sent.step) if record.steps else []
@@ -45,20 +45,20 @@ class Mirror:
         for lines in itertools.batched(steps, _STEPS_AT_ONCE):
             values = [m for line in lines for m in _metrics(line, line["step"], line["time"])]
             sent.is_sending = True
-            ledger.save()
+            sent_log.save()
             if is_live:
                 self._client.log_batch(sent.run_id, metrics=values)
             sent.step, sent.is_sending = lines[-1]["step"], False
-            ledger.save()
+            sent_log.save()
         if stamp != sent.stamp and is_live:
             self._send_outcome(run, record)
         sent.stamp, sent.is_sending = stamp, False
-        ledger.save()
+        sent_log.save()
 
-    def _run_of(self, record: Record, ledger: Ledger) -> Run:
-        if record.id in ledger.sent:
+    def _run_of(self, record: TrackedRun, sent_log: SentLog) -> Run:
+        if record.id in sent_log.sent:
             try:
-                return self._client.get_run(ledger.sent[record.id].run_id)
+                return self._client.get_run(sent_log.sent[record.id].run_id)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
@@ -69,16 +69,16 @@ class Mirror:
         else:
             tags = {_ID_TAG: record.id}
             if record.parent:
-                tags["mlflow.parentRunId"] = ledger.sent[record.parent].run_id
+                tags["mlflow.parentRunId"] = sent_log.sent[record.parent].run_id
             run = self._client.create_run(self._experiment, tags=tags, run_name=record.name)
-        ledger.sent[record.id] = Sent(run_id=run.info.run_id, is_sending=bool(found))
+        sent_log.sent[record.id] = Sent(run_id=run.info.run_id, is_sending=bool(found))
         return run
 
     def _last_step(self, run: Run) -> int:
         history = self._client.get_metric_history(run.info.run_id, "train/loss")
         return max((metric.step for metric in history), default=0)
 
-    def _send_texts(self, run: Run, record: Record) -> None:
+    def _send_texts(self, run: Run, record: TrackedRun) -> None:
         """A parameter cannot change, so a value that a resumed run has changed becomes a tag."""
         parameters, known = _texts(record.parameters()), run.data.params
         changed = {f"now.{k}": v for k, v in parameters.items() if known.get(k, v) != v}
@@ -88,7 +88,7 @@ class Mirror:
         for tags in itertools.batched((_texts(record.tags) | changed).items(), _TEXTS_AT_ONCE):
             self._client.log_batch(run.info.run_id, tags=[RunTag(*tag) for tag in tags])
 
-    def _send_outcome(self, run: Run, record: Record) -> None:
+    def _send_outcome(self, run: Run, record: TrackedRun) -> None:
         run_id = run.info.run_id
         results = _metrics(record.results, record.last_step, time.time())
         new = [m for m in results if run.data.metrics.get(m.key) != m.value]

@@ -18,7 +18,7 @@ _STATUS = {"COMPLETE": "FINISHED", "FAIL": "FAILED", "PRUNED": "KILLED", "WAITIN
 
 
 @dataclass(frozen=True)
-class Record:
+class TrackedRun:
     id: str
     name: str
     status: str
@@ -43,7 +43,7 @@ class Record:
         return {key: _shown(key, value) for key, value in values.items()}
 
 
-def records_of(folder: RunFolder) -> Iterator[Record]:
+def tracked_runs(folder: RunFolder) -> Iterator[TrackedRun]:
     """Parents come before their children. Runs that were set aside may have steps left to send."""
     for each in [*map(RunFolder, sorted(folder.earlier.glob("*"))), folder]:
         yield from _run(each, folder.root.name, is_current=each is folder)
@@ -51,7 +51,7 @@ def records_of(folder: RunFolder) -> Iterator[Record]:
             yield from _study(each, stage, folder.root.name)
 
 
-def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[Record]:
+def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]:
     state = read_json(folder.state)
     if not state or not folder.config.exists():
         return
@@ -63,7 +63,7 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[Record]:
         facts["segment"] = provenance["segments"][-1]
     scores = found.scores if (found := read_scores(folder)) else []
     abandoned = state["status"] == "stopped" or (state["status"] == "running" and not is_current)
-    yield Record(
+    yield TrackedRun(
         id=state["id"],
         name=name,
         status="KILLED" if abandoned else state["status"].upper(),
@@ -89,13 +89,13 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[Record]:
     )
 
 
-def _study(run: RunFolder, stage: str, name: str) -> Iterator[Record]:
+def _study(run: RunFolder, stage: str, name: str) -> Iterator[TrackedRun]:
     folder = run.study_of(stage)
     if (study := read_study(folder)) is None:
         return
     trials = read_trials(folder)
     best = next((trial for trial in trials if trial.number == study.best), None)
-    yield Record(
+    yield TrackedRun(
         id=study.id,
         name=f"{name} {stage}",
         status=study.status.upper(),
@@ -111,7 +111,7 @@ def _study(run: RunFolder, stage: str, name: str) -> Iterator[Record]:
         curves = ", ".join(curve for curve, points in study.curves.items() if trial.point in points)
         results = trial.values | {"memory_gb": trial.memory_gb}
         results["efficiency"] = efficiency(study, trials, trial)
-        yield Record(
+        yield TrackedRun(
             id=f"{study.id}-{trial.number}",
             name=f"{trial.point['cluster.nodes']} node(s), {curves}"
             if curves
@@ -120,7 +120,7 @@ def _study(run: RunFolder, stage: str, name: str) -> Iterator[Record]:
             config=folder.config,
             parent=study.id,
             point=trial.point,
-            steps=trial.place(folder).metrics,
+            steps=trial.run_folder(folder).metrics,
             results={f"{stage}/{key}": value for key, value in results.items()},
             tags={
                 key: text for key, text in (("reason", trial.reason), ("scaling", curves)) if text

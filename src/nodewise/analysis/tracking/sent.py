@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from nodewise.analysis.tracking.records import Record, records_of
+from nodewise.analysis.tracking.records import TrackedRun, tracked_runs
 from nodewise.core.config.schema import Config
 from nodewise.core.storage.cache import fingerprint
 from nodewise.core.storage.files import last_lines, read_json, write_json
@@ -18,7 +18,7 @@ NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 
 
 @dataclass(frozen=True)
-class Store:
+class TrackingStore:
     uri: str
     experiment: str
 
@@ -46,8 +46,8 @@ class Sent(BaseModel):
     stamp: str = ""
 
 
-class Ledger:
-    def __init__(self, folder: RunFolder, store: Store) -> None:
+class SentLog:
+    def __init__(self, folder: RunFolder, store: TrackingStore) -> None:
         self._folder = folder
         self._path = folder.work / "tracking" / fingerprint([store.uri, store.experiment])
         was_deleted = store.database is not None and not store.database.exists()
@@ -57,10 +57,10 @@ class Ledger:
     def save(self) -> None:
         write_json(self._path, {name: entry.model_dump() for name, entry in self.sent.items()})
 
-    def unsent(self) -> list[Record]:
-        return [record for record in records_of(self._folder) if not self._has_all_of(record)]
+    def unsent(self) -> list[TrackedRun]:
+        return [record for record in tracked_runs(self._folder) if not self._has_all_of(record)]
 
-    def _has_all_of(self, record: Record) -> bool:
+    def _has_all_of(self, record: TrackedRun) -> bool:
         sent = self.sent.get(record.id)
         if sent is None or sent.stamp != record.stamp:
             return False

@@ -16,10 +16,10 @@ from pathlib import Path
 from nodewise.cluster.agent import mailbox, protocol
 from nodewise.cluster.agent.protocol import Message
 from nodewise.cluster.agent.ranks import Ranks
-from nodewise.cluster.preflight.engine_env import with_engine
-from nodewise.cluster.preflight.host_info import survey
-from nodewise.cluster.preflight.probe import Beacon, reach
-from nodewise.core.process_signals import NOTICES
+from nodewise.cluster.preflight.engine_env import with_engine_info
+from nodewise.cluster.preflight.host_info import collect_host_info
+from nodewise.cluster.preflight.probe import Beacon, probe_addresses
+from nodewise.core.process_signals import STOP_SIGNALS
 
 _TICK_S = 0.05
 
@@ -31,7 +31,7 @@ class _Agent:
         self._speaking, self._signalled = threading.Lock(), False
         self._beacon: Beacon | None = None
         self.ranks: Ranks | None = None
-        for number in NOTICES:
+        for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
 
     def serve(self) -> None:
@@ -59,20 +59,20 @@ class _Agent:
                 return
             if ticks % round(1 / _TICK_S) == 0:
                 idle = {"progressed": False, "frozen_s": 0}
-                self._say("beat", **(self.ranks.vital_signs() if self.ranks else idle))
+                self._say("beat", **(self.ranks.progress_report() if self.ranks else idle))
 
     def _obey(self, order: Message) -> None:
         kind = order["kind"]
         if kind == "survey":
             self._beacon = Beacon(order["on_loopback"])
-            host = survey(
+            host = collect_host_info(
                 self._beacon, order["inputs"], Path(order["output"]), order["accelerator"]
             )
             if engine := order.get("engine"):
-                host = with_engine(host, **engine)
+                host = with_engine_info(host, **engine)
             self._say("survey", **host.model_dump())
         elif kind == "probe":
-            self._say("probe", errors=reach(order["targets"][self._node]))
+            self._say("probe", errors=probe_addresses(order["targets"][self._node]))
         elif kind == "start":
             assert self._beacon is not None
             self._announce(order)

@@ -18,7 +18,7 @@ def folder() -> Path | None:
     return Path(os.environ[VARIABLE]) if VARIABLE in os.environ else None
 
 
-def pulse() -> None:
+def report_progress() -> None:
     """Tell the watchdog that this rank is getting somewhere. Cheap enough for an inner loop."""
     _pulse(int(2 * time.monotonic()))
 

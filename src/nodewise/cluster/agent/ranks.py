@@ -19,7 +19,7 @@ from nodewise.cluster.agent import mailbox
 from nodewise.cluster.agent.protocol import Message
 from nodewise.cluster.failures import Failure
 from nodewise.core import entry_points
-from nodewise.core.process_signals import die_with_parent, outlive_notices
+from nodewise.core.process_signals import die_with_parent, ignore_stop_signals
 from nodewise.core.storage.files import write_json
 
 # Loading, saving and importing count as progress by this much reading or writing.
@@ -32,7 +32,7 @@ class _Rank:
     ) -> None:
         def prepare() -> None:
             die_with_parent()
-            outlive_notices()
+            ignore_stop_signals()
             # Until the rank can answer it with its stack.
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
@@ -108,7 +108,7 @@ class Ranks:
                 found.append(failures.from_exit(status, rank.number, "\n".join(rank.tail)))
         return found
 
-    def vital_signs(self) -> Message:
+    def progress_report(self) -> Message:
         """Since the last call, which was a second ago."""
         pulses, moved = [path.stat().st_mtime_ns for path in self._box.glob(mailbox.PULSE)], 0
         for rank in self._ranks:

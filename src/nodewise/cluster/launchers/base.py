@@ -17,7 +17,7 @@ _ENDING_S = 3
 
 
 @dataclass
-class Link:
+class Channel:
     """The input and output of one node's script. With no `node`, of all, labelled as by srun."""
 
     node: int | None
@@ -42,7 +42,7 @@ class Launcher:
         """
         return {}
 
-    def start(self, script: Path) -> Iterator[Link | None]:
+    def start(self, script: Path) -> Iterator[Channel | None]:
         """Yields None while it waits for a node to show up."""
         raise NotImplementedError
 
@@ -50,19 +50,19 @@ class Launcher:
         """For the node's ranks."""
         return {}
 
-    def gather_meanwhile(self, warn: Callable[[str], None]) -> None:
+    def start_copy_back(self, warn: Callable[[str], None]) -> None:
         """Start to bring the results so far into the run's folder."""
 
-    def gather(self) -> None:
+    def finish_copy_back(self) -> None:
         """Bring all results there, now that the ranks have ended."""
 
 
-class Local(Launcher):
+class LocalLauncher(Launcher):
     """Every node on this host."""
 
     is_one_host = True
 
-    def start(self, script: Path) -> Iterator[Link]:
+    def start(self, script: Path) -> Iterator[Channel]:
         return (spawn(n, ["bash", str(script), str(n)]) for n in range(self.cluster.nodes))
 
     def variables(self, node: int) -> dict[str, str]:
@@ -70,7 +70,9 @@ class Local(Launcher):
         return {"NCCL_HOSTID": f"node{node}"}
 
 
-def spawn(node: int | None, arguments: list[str], after: Callable[[], None] | None = None) -> Link:
+def spawn(
+    node: int | None, arguments: list[str], after: Callable[[], None] | None = None
+) -> Channel:
     """`after` is called if the process had to be killed, or failed."""
     process = subprocess.Popen(
         arguments,
@@ -93,4 +95,4 @@ def spawn(node: int | None, arguments: list[str], after: Callable[[], None] | No
             after()
 
     assert process.stdin and process.stdout
-    return Link(node, process.stdin, process.stdout, end)
+    return Channel(node, process.stdin, process.stdout, end)

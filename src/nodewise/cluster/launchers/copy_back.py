@@ -2,44 +2,46 @@
 
 from pathlib import Path
 
-from nodewise.cluster.launchers.remote import Remote, Unreachable
+from nodewise.cluster.launchers.remote import HostUnreachable, RemoteHost
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.files import link_or_copy, read_json, staged_folder
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.checkpoints import folders
 
 
-def gather_leftovers(run: RunSpec) -> list[str]:
+def copy_back_leftovers(run: RunSpec) -> list[str]:
     """What an earlier launch could not bring home, and the next would delete. Returns warnings."""
     home, cluster, warnings = RunFolder(run.folder), run.config.cluster, []
-    if (host := read_json(home.ungathered)) is None:
+    if (host := read_json(home.copy_back_pending)) is None:
         return []
-    remote = Remote(host, cluster.ssh_args)
+    remote = RemoteHost(host, cluster.ssh_args)
     try:
-        if remote.ask('[ ! -d "$1" ] || printf yes', home.stand_in):
-            gather_results(remote, run)
-    except Unreachable as error:
+        if remote.run_shell('[ ! -d "$1" ] || printf yes', home.remote_folder):
+            copy_back_results(remote, run)
+    except HostUnreachable as error:
         if host in cluster.hosts[: cluster.nodes]:
             raise
-        warnings.append(f"Warning: going on without what {host} holds in {home.stand_in}: {error}")
-    home.ungathered.unlink()
+        warnings.append(
+            f"Warning: going on without what {host} holds in {home.remote_folder}: {error}"
+        )
+    home.copy_back_pending.unlink()
     return warnings
 
 
-def gather_results(remote: Remote, run: RunSpec) -> None:
+def copy_back_results(remote: RemoteHost, run: RunSpec) -> None:
     """The run's folder only ever gains whole results, as if the ranks wrote there themselves."""
     try:
         _gather(remote, RunFolder(run.folder), run.config.train.keep_checkpoints)
     except OSError as error:
-        raise Unreachable(f"cannot store the results from {remote.host}: {error}") from None
+        raise HostUnreachable(f"cannot store the results from {remote.host}: {error}") from None
 
 
-def _gather(remote: Remote, home: RunFolder, keep: int) -> None:
-    copy = RunFolder(home.gathered)
+def _gather(remote: RemoteHost, home: RunFolder, keep: int) -> None:
+    copy = RunFolder(home.copied_back)
     unfinished = ("--exclude=.*.partial", "--exclude=.*.json.*", "--exclude=.*.jsonl.*")
-    remote.mirror(home.stand_in, copy.root, *unfinished)
+    remote.pull(home.remote_folder, copy.root, *unfinished)
     # Once more for the small files, so that they are no older than any checkpoint.
-    remote.mirror(home.stand_in, copy.root, *unfinished, "--exclude=iter_*", "--exclude=/export")
+    remote.pull(home.remote_folder, copy.root, *unfinished, "--exclude=iter_*", "--exclude=/export")
     small = [copy.provenance, copy.metrics, copy.completions, copy.links]
     small += [*copy.eval.glob("*.jsonl"), *copy.eval.glob("*.json")]
     for path in [*small, *(copy.checkpoints / folders.ASSETS).glob("*")]:

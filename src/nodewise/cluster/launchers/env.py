@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nodewise.cluster.launchers.base import Launcher, Link, spawn
+from nodewise.cluster.launchers.base import Channel, Launcher, spawn
 from nodewise.cluster.preflight.probe import listen
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.process_signals import die_with_parent
@@ -31,13 +31,13 @@ _KNOWN = [
 _INVITATION = "invitation.json"
 
 
-class Seat(NamedTuple):
+class NodeRank(NamedTuple):
     rank: int
     master: str
     port: int
 
 
-def seat_of(cluster: Cluster) -> Seat | None:
+def node_rank_from_env(cluster: Cluster) -> NodeRank | None:
     """None if no platform has started this process."""
     for names in [dict(cluster.platform_variables)] if cluster.platform_variables else _KNOWN:
         given = {part: os.environ[name] for part, name in names.items() if os.environ.get(name)}
@@ -53,16 +53,16 @@ def seat_of(cluster: Cluster) -> Seat | None:
                 f"{name} is {os.environ[name]}, but cluster.nodes is {cluster.nodes}. Set that to"
                 " the number of nodes that the platform starts."
             )
-        return Seat(rank, given["master"], int(given.get("port", 0)))
+        return NodeRank(rank, given["master"], int(given.get("port", 0)))
     return None
 
 
-class Platform(Launcher):
-    def start(self, script: Path) -> Iterator[Link | None]:
-        seat, token = seat_of(self.cluster), secrets.token_hex(16)
-        assert seat is not None
+class EnvLauncher(Launcher):
+    def start(self, script: Path) -> Iterator[Channel | None]:
+        node_rank, token = node_rank_from_env(self.cluster), secrets.token_hex(16)
+        assert node_rank is not None
         try:
-            server = listen(port=seat.port)
+            server = listen(port=node_rank.port)
         except OSError:
             server = listen()
         invitation = script.parent.parent / _INVITATION
@@ -79,7 +79,7 @@ class Platform(Launcher):
                 invitation.unlink(missing_ok=True)
 
 
-def _admit(server: socket.socket, awaited: dict[bytes, int]) -> Link | None:
+def _admit(server: socket.socket, awaited: dict[bytes, int]) -> Channel | None:
     with contextlib.suppress(OSError):
         connection = server.accept()[0]
         connection.settimeout(2)
@@ -88,7 +88,7 @@ def _admit(server: socket.socket, awaited: dict[bytes, int]) -> Link | None:
             if hmac.compare_digest(said, password):
                 connection.settimeout(None)
                 streams = connection.makefile("wb"), connection.makefile("rb")
-                return Link(awaited.pop(password), *streams, lambda: _hang_up(connection))
+                return Channel(awaited.pop(password), *streams, lambda: _hang_up(connection))
     return None
 
 
@@ -97,7 +97,7 @@ def _hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def follow_invitation(seat: Seat, submission: Path) -> str | None:
+def join_launch(node_rank: NodeRank, submission: Path) -> str | None:
     """Serve one launch, if one is waiting. Returns why the first node could not be reached."""
     # Listing the folder makes an NFS client look again.
     if not any(submission.glob("invitation.*")) or not (
@@ -105,13 +105,13 @@ def follow_invitation(seat: Seat, submission: Path) -> str | None:
     ):
         return None
     try:
-        connection = socket.create_connection((seat.master, given["port"]), timeout=5)
+        connection = socket.create_connection((node_rank.master, given["port"]), timeout=5)
     except OSError as error:
-        return f"cannot reach the first node at {seat.master}, port {given['port']}: {error}"
+        return f"cannot reach the first node at {node_rank.master}, port {given['port']}: {error}"
     with connection:
         connection.settimeout(None)
-        connection.sendall(f"{given['token']} {seat.rank:8d}".encode())
-        command = ["bash", given["script"], str(seat.rank)]
+        connection.sendall(f"{given['token']} {node_rank.rank:8d}".encode())
+        command = ["bash", given["script"], str(node_rank.rank)]
         both = connection.fileno()
         subprocess.run(command, stdin=both, stdout=both, check=False, preexec_fn=die_with_parent)
     return None

@@ -14,12 +14,12 @@ _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=15", "Ser
 _VANISHED = 24
 
 
-class Unreachable(NodewiseError):
+class HostUnreachable(NodewiseError):
     """A command on another host, or a copy to or from it, failed."""
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteHost:
     host: str
     ssh_args: Sequence[str]
 
@@ -32,18 +32,18 @@ class Remote:
     def command(self, *words: str | Path) -> list[str]:
         return [*self._ssh, "--", self.host, shlex.join(map(str, words))]
 
-    def ask(self, script: str, *arguments: str | Path) -> str:
+    def run_shell(self, script: str, *arguments: str | Path) -> str:
         """The last line that a line of `sh` prints. Login files may print others before it."""
         output = self._run(self.command("sh", "-c", f"{{ {script}; }} && echo", "sh", *arguments))
         return output.removesuffix("\n").rpartition("\n")[2]
 
-    def send(self, paths: Sequence[Path], root: Path = Path("/"), to: Path = Path("/")) -> None:
+    def push(self, paths: Sequence[Path], root: Path = Path("/"), to: Path = Path("/")) -> None:
         """Paths under `root` go to the same place under `to`, in folders that need not exist."""
-        self.ask('mkdir -p "$@"', *{(to / path.relative_to(root)).parent for path in paths})
+        self.run_shell('mkdir -p "$@"', *{(to / path.relative_to(root)).parent for path in paths})
         sources = [f"{root}/./{path.relative_to(root)}" for path in paths]
         self._rsync("--relative", "--no-implied-dirs", *sources, f"{self._prefix}{to}")
 
-    def mirror(self, folder: Path, into: Path, *filters: str) -> None:
+    def pull(self, folder: Path, into: Path, *filters: str) -> None:
         into.mkdir(parents=True, exist_ok=True)
         # rsync expands wildcards in a remote source itself.
         source = "".join(f"[{c}]" if c in "*?[" else c for c in str(folder))
@@ -71,8 +71,8 @@ class Remote:
                 preexec_fn=die_with_parent,
             )
         except FileNotFoundError:
-            raise Unreachable(f"the SSH launcher needs {arguments[0]} on this host.") from None
+            raise HostUnreachable(f"the SSH launcher needs {arguments[0]} on this host.") from None
         if done.returncode not in (0, _VANISHED):
             cause = " ".join(done.stderr.strip().splitlines()[-3:])
-            raise Unreachable(f"{arguments[0]} to {self.host} failed: {cause}")
+            raise HostUnreachable(f"{arguments[0]} to {self.host} failed: {cause}")
         return done.stdout

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from nodewise.cluster.launchers.base import Launcher, Link, spawn
+from nodewise.cluster.launchers.base import Channel, Launcher, spawn
 from nodewise.cluster.slurm import commands
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 
 
-class Srun(Launcher):
+class SrunLauncher(Launcher):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self.hosts = commands.allocated_hosts(os.environ["SLURM_JOB_ID"])[: cluster.nodes]
@@ -19,7 +19,7 @@ class Srun(Launcher):
                 f"cluster.nodes is {cluster.nodes}, but the job has {len(self.hosts)} node(s)."
             )
 
-    def start(self, script: Path) -> Iterator[Link]:
+    def start(self, script: Path) -> Iterator[Channel]:
         # Since Slurm 22.05, srun does not inherit the cores that sbatch asked for.
         cpus = self.cluster.cpus_per_node or os.environ.get("SLURM_CPUS_PER_TASK")
         arguments = [

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from nodewise.cluster.launchers.base import Launcher, Link, spawn
-from nodewise.cluster.launchers.copy_back import gather_results
-from nodewise.cluster.launchers.remote import Remote, Unreachable
+from nodewise.cluster.launchers.base import Channel, Launcher, spawn
+from nodewise.cluster.launchers.copy_back import copy_back_results
+from nodewise.cluster.launchers.remote import HostUnreachable, RemoteHost
 from nodewise.core import entry_points
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.specs.tasks import DoctorTask, Task, TrainTask
@@ -31,11 +31,11 @@ _KILL_AGENT = f"""for p in /proc/[0-9]*; do
 done 2>/dev/null; true"""
 
 
-class Ssh(Launcher):
+class SshLauncher(Launcher):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self.hosts = cluster.hosts[: cluster.nodes]
-        self._remotes = [Remote(host, cluster.ssh_args) for host in self.hosts]
+        self._remotes = [RemoteHost(host, cluster.ssh_args) for host in self.hosts]
         self._disks: list[str] = []
         self._task: TrainTask | DoctorTask | None = None
         self._gatherer = ThreadPoolExecutor(1, "gather")
@@ -47,7 +47,9 @@ class Ssh(Launcher):
         (launch / "disk").symlink_to(here := uuid.uuid4().hex)
         with ThreadPoolExecutor(_HOSTS_AT_ONCE) as threads:
             self._disks = list(
-                threads.map(lambda r: r.ask(_NAME_DISK, launch, uuid.uuid4().hex), self._remotes)
+                threads.map(
+                    lambda r: r.run_shell(_NAME_DISK, launch, uuid.uuid4().hex), self._remotes
+                )
             )
             # Of the hosts that share a disk, one is enough to copy to.
             apart = {d: r for d, r in zip(self._disks, self._remotes, strict=True) if d != here}
@@ -60,13 +62,13 @@ class Ssh(Launcher):
         if not isinstance(task, TrainTask | DoctorTask):
             return {}
         self._task = task if self._disks[0] != here else None
-        shutil.rmtree(RunFolder(task.output).gathered, ignore_errors=True)
+        shutil.rmtree(RunFolder(task.output).copied_back, ignore_errors=True)
         if self._task:
-            write_json(RunFolder(task.output).ungathered, self.hosts[0])
-        stand_in = RunFolder(task.run.folder).stand_in
+            write_json(RunFolder(task.output).copy_back_pending, self.hosts[0])
+        stand_in = RunFolder(task.run.folder).remote_folder
         return {node: stand_in for node, disk in enumerate(self._disks) if disk != here}
 
-    def start(self, script: Path) -> Iterator[Link]:
+    def start(self, script: Path) -> Iterator[Channel]:
         for node, remote in enumerate(self._remotes):
             after = functools.partial(_kill_agent, remote, script.parent)
             yield spawn(node, remote.command("bash", script, str(node)), after)
@@ -74,7 +76,7 @@ class Ssh(Launcher):
     def variables(self, node: int) -> dict[str, str]:
         return {"NODEWISE_DISK": self._disks[node]}
 
-    def gather_meanwhile(self, warn: Callable[[str], None]) -> None:
+    def start_copy_back(self, warn: Callable[[str], None]) -> None:
         if self._task is None or (self._gathering and not self._gathering.done()):
             return
         if self._gathering and self._gathering.exception() and not self._has_warned:
@@ -83,26 +85,26 @@ class Ssh(Launcher):
                 f"Warning: the newest results are on {self.hosts[0]} only, and will be fetched"
                 f" again: {self._gathering.exception()}"
             )
-        self._gathering = self._gatherer.submit(gather_results, self._remotes[0], self._task.run)
+        self._gathering = self._gatherer.submit(copy_back_results, self._remotes[0], self._task.run)
 
-    def gather(self) -> None:
+    def finish_copy_back(self) -> None:
         if self._task is not None:
-            self._gatherer.submit(gather_results, self._remotes[0], self._task.run).result()
-            RunFolder(self._task.output).ungathered.unlink()
+            self._gatherer.submit(copy_back_results, self._remotes[0], self._task.run).result()
+            RunFolder(self._task.output).copy_back_pending.unlink()
 
 
-def _send(task: Task, files: list[Path], remote: Remote) -> None:
-    remote.send([*files, *task.inputs])
+def _send(task: Task, files: list[Path], remote: RemoteHost) -> None:
+    remote.push([*files, *task.inputs])
     folder = RunFolder(task.output)
-    own = RunFolder(folder.stand_in)
-    remote.ask('rm -rf "$1" && mkdir -p "$2"', own.root, own.checkpoints)
+    own = RunFolder(folder.remote_folder)
+    remote.run_shell('rm -rf "$1" && mkdir -p "$2"', own.root, own.checkpoints)
     if isinstance(task, TrainTask):
         checkpoint = folders.iteration_folder(folder.checkpoints, task.done)
         state = (folder.provenance, folder.metrics, folder.completions, checkpoint)
         if present := [path for path in state if path.exists()]:
-            remote.send(present, folder.root, own.root)
+            remote.push(present, folder.root, own.root)
 
 
-def _kill_agent(remote: Remote, launch: Path) -> None:
-    with contextlib.suppress(Unreachable):
-        remote.ask(_KILL_AGENT, launch)
+def _kill_agent(remote: RemoteHost, launch: Path) -> None:
+    with contextlib.suppress(HostUnreachable):
+        remote.run_shell(_KILL_AGENT, launch)

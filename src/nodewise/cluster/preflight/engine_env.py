@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from nodewise.cluster.preflight.host_info import Host
+from nodewise.cluster.preflight.host_info import HostInfo
 
 # What must be importable. Megatron-LM is often not installed, but lies beside its script.
 _MODULES = {"swift": "swift", "llamafactory": "llamafactory", "verl": "verl ray", "megatron-lm": ""}
@@ -26,7 +26,7 @@ def interpreter(given: str | None) -> str:
     return os.path.expanduser(given or sys.executable)  # noqa: PTH111
 
 
-def with_engine(host: Host, name: str, python: str | None, entry: str | None) -> Host:
+def with_engine_info(host: HostInfo, name: str, python: str | None, entry: str | None) -> HostInfo:
     python = interpreter(python)
     command, fault = [python, "-c", _ASK, f"torch {_MODULES[name]}", _COMPARED], None
     try:

@@ -39,7 +39,7 @@ class RdmaPort(Spec):
     gigabits: float
 
 
-class Host(Spec):
+class HostInfo(Spec):
     name: str
     port: int = 0
     beacon: str = ""
@@ -60,7 +60,9 @@ class Host(Spec):
     engine_fault: str | None = None
 
 
-def survey(beacon: Beacon, inputs: list[str], output: Path, accelerator: str) -> Host:
+def collect_host_info(
+    beacon: Beacon, inputs: list[str], output: Path, accelerator: str
+) -> HostInfo:
     states, families = psutil.net_if_stats(), (socket.AF_INET, socket.AF_INET6)
     interfaces = [
         Interface(
@@ -72,7 +74,7 @@ def survey(beacon: Beacon, inputs: list[str], output: Path, accelerator: str) ->
         for name, found in psutil.net_if_addrs().items()
     ]
     visible = ACCELERATORS[accelerator].visible_devices
-    return Host(
+    return HostInfo(
         name=socket.gethostname(),
         port=beacon.port,
         beacon=beacon.name,

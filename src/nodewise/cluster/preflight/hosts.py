@@ -4,11 +4,11 @@ import collections
 from collections.abc import Sequence
 
 from nodewise.cluster.accelerators import ACCELERATORS
-from nodewise.cluster.preflight.host_info import NEEDED_PACKAGES, Host
+from nodewise.cluster.preflight.host_info import NEEDED_PACKAGES, HostInfo
 from nodewise.errors import UserError
 
 
-def check_hosts(hosts: Sequence[Host], accelerator: str) -> list[str]:
+def check_hosts(hosts: Sequence[HostInfo], accelerator: str) -> list[str]:
     """Returns warnings."""
     for host in hosts:
         _check_one(host, accelerator)
@@ -20,7 +20,9 @@ def check_hosts(hosts: Sequence[Host], accelerator: str) -> list[str]:
                 host.name
             )
         if len(versions) > 1:
-            found = "; ".join(f"{version} on {names(own)}" for version, own in versions.items())
+            found = "; ".join(
+                f"{version} on {format_hosts(own)}" for version, own in versions.items()
+            )
             raise UserError(
                 f"the hosts differ in {package}: {found}. Install one version on all, or point"
                 " cluster.python at an environment that they share."
@@ -30,17 +32,17 @@ def check_hosts(hosts: Sequence[Host], accelerator: str) -> list[str]:
         warnings.append(f"nodewise has never been run on {accelerator} hardware; check its results")
     if accelerator != "cpu" and (slow := [host for host in hosts if host.compiler_lacks]):
         warnings.append(
-            f"Triton lacks {slow[0].compiler_lacks} on {names([host.name for host in slow])}, so"
+            f"Triton lacks {slow[0].compiler_lacks} on {format_hosts([host.name for host in slow])}, so"
             " training there is slower"
         )
     return warnings
 
 
-def names(hosts: Sequence[str]) -> str:
+def format_hosts(hosts: Sequence[str]) -> str:
     return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if hosts[4:] else "")
 
 
-def _check_one(host: Host, accelerator: str) -> None:
+def _check_one(host: HostInfo, accelerator: str) -> None:
     if host.unreadable:
         raise UserError(
             f"{host.name} cannot read {host.unreadable[0]}. Inputs, results_dir and cache_dir must"

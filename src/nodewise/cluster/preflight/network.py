@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nodewise.cluster.accelerators import ACCELERATORS, GLOO_INTERFACE, Accelerator
-from nodewise.cluster.preflight.host_info import Host, Interface
+from nodewise.cluster.preflight.host_info import HostInfo, Interface
 from nodewise.errors import UserError
 
 _FAMILIES = {4: "AF_INET", 6: "AF_INET6"}
@@ -23,14 +23,14 @@ class Choice:
         return ipaddress.ip_address(self.address).version
 
 
-def candidates(host: Host) -> list[str]:
+def candidates(host: HostInfo) -> list[str]:
     """The addresses that a library could end up with: an interface's first of either family."""
     firsts = (_address(i, family) for i in host.interfaces if i.is_up for family in _FAMILIES)
     return [address for address in firsts if address and not _is_link_local(address)]
 
 
 class Network:
-    def __init__(self, hosts: Sequence[Host], errors: Sequence[Mapping[str, str]]) -> None:
+    def __init__(self, hosts: Sequence[HostInfo], errors: Sequence[Mapping[str, str]]) -> None:
         """`errors` says, for each host, why peers could not reach some of its addresses."""
         self._hosts, self._errors = hosts, errors
         usable = [self._usable(node) for node in range(len(hosts))]
@@ -130,7 +130,7 @@ class Network:
         )
 
 
-def _select(host: Host, variable: str, value: str, family: int | None) -> list[Interface]:
+def _select(host: HostInfo, variable: str, value: str, family: int | None) -> list[Interface]:
     """The interfaces that the library would use, in its order."""
     if variable == GLOO_INTERFACE:
         known = {interface.name: interface for interface in host.interfaces}

@@ -42,7 +42,7 @@ class Beacon:
                 caller.sendall(self.name.encode())
 
 
-def reach(targets: list[tuple[str, int, str]]) -> list[str | None]:
+def probe_addresses(targets: list[tuple[str, int, str]]) -> list[str | None]:
     """For each address, port and beacon's name: what went wrong, if anything."""
     with ThreadPoolExecutor(256) as threads:
         return list(threads.map(lambda target: _call(*target), targets))

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from nodewise.cluster.preflight.host_info import Host
-from nodewise.cluster.preflight.hosts import names
+from nodewise.cluster.preflight.host_info import HostInfo
+from nodewise.cluster.preflight.hosts import format_hosts
 from nodewise.cluster.preflight.network import matches
 from nodewise.errors import UserError
 
 
-def rdma_variables(hosts: Sequence[Host], variable: str) -> tuple[list[dict[str, str]], list[str]]:
+def rdma_variables(
+    hosts: Sequence[HostInfo], variable: str
+) -> tuple[list[dict[str, str]], list[str]]:
     """Each host's variables, and warnings."""
     if any(host.settings.get("NCCL_IB_DISABLE") == "1" for host in hosts):
         return [{}] * len(hosts), []
@@ -21,14 +23,16 @@ def rdma_variables(hosts: Sequence[Host], variable: str) -> tuple[list[dict[str,
                 f" back to slow sockets. What works there is {works}. Or leave it unset."
             )
     if without := [host.name for host in hosts if not host.rdma]:
-        warning = f"no RDMA port is active on {names(without)}, so all traffic goes over sockets"
+        warning = (
+            f"no RDMA port is active on {format_hosts(without)}, so all traffic goes over sockets"
+        )
         # Hosts that have RDMA cannot talk to those that have none.
         is_mixed = len(without) < len(hosts)
         return [{"NCCL_IB_DISABLE": "1"} if is_mixed else {}] * len(hosts), [warning]
     return [{} if variable in h.settings else {variable: _fastest(h)} for h in hosts], []
 
 
-def _fastest(host: Host) -> str:
+def _fastest(host: HostInfo) -> str:
     """A slower port is the management or storage network's, and would set the pace."""
     best = max((port.is_infiniband, port.gigabits) for port in host.rdma)
     fastest = (port for port in host.rdma if (port.is_infiniband, port.gigabits) == best)

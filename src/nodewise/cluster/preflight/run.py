@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nodewise.cluster.accelerators import ACCELERATORS
 from nodewise.cluster.agent.protocol import Message
 from nodewise.cluster.nodes import Nodes
-from nodewise.cluster.preflight.host_info import Host
+from nodewise.cluster.preflight.host_info import HostInfo
 from nodewise.cluster.preflight.hosts import check_hosts
 from nodewise.cluster.preflight.network import Network, candidates
 from nodewise.cluster.preflight.rdma import rdma_variables
@@ -19,7 +19,7 @@ _PEERS = 8
 
 
 class Preflight(NamedTuple):
-    hosts: list[Host]
+    hosts: list[HostInfo]
     variables: list[dict[str, str]]
     warnings: list[str]
     seconds: float
@@ -48,7 +48,7 @@ def run_preflight(nodes: Nodes, task: Task, cluster: Cluster, on_loopback: bool)
     replies = _ask(
         nodes, "survey", on_loopback=on_loopback, accelerator=cluster.accelerator, **paths
     )
-    hosts = list(map(Host.model_validate, replies))
+    hosts = list(map(HostInfo.model_validate, replies))
     if task.kind in ("preprocess", "convert", "task_data"):
         # These run alone, on a host that need not have the training nodes' interfaces.
         hosts = [host.model_copy(update={"settings": {}}) for host in hosts]
@@ -69,14 +69,14 @@ def run_preflight(nodes: Nodes, task: Task, cluster: Cluster, on_loopback: bool)
 
 
 def _ask(nodes: Nodes, kind: str, **fields: object) -> list[Message]:
-    nodes.tell(kind, **fields)
+    nodes.broadcast(kind, **fields)
     replies: dict[int, Message] = {}
     while len(replies) < len(nodes.hosts):
-        replies |= {node: m for node, m in nodes.listen() if m.pop("kind") == kind}
+        replies |= {node: m for node, m in nodes.poll() if m.pop("kind") == kind}
     return [replies[node] for node in range(len(nodes.hosts))]
 
 
-def _probe(nodes: Nodes, hosts: Sequence[Host]) -> list[dict[str, str]]:
+def _probe(nodes: Nodes, hosts: Sequence[HostInfo]) -> list[dict[str, str]]:
     count = len(hosts)
     peers = [{0, *((n + step) % count for step in range(_PEERS))} - {n} for n in range(count)]
     calls = [

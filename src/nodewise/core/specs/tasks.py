@@ -104,7 +104,7 @@ class HarnessTask(Spec):
         return self.output / f"{self.model}.samples.jsonl"
 
 
-class Handover(Spec):
+class EngineCommand(Spec):
     """How to run another framework's trainer, and where to look for what it does."""
 
     package: str
@@ -127,7 +127,7 @@ class TrainTask(Spec):
     # A trial saves only in order to be resumed, and exports nothing. A timing saves nothing.
     purpose: Literal["run", "trial", "timing"] = "run"
     stop_after: int | None = None
-    handover: Handover | None = None
+    handover: EngineCommand | None = None
 
     @property
     def inputs(self) -> list[Path]:

@@ -39,7 +39,7 @@ def read_json(path: Path, default: Any = None) -> Any:
         return default
 
 
-def shows_up(path: Path, seconds: float) -> bool:
+def wait_for_file(path: Path, seconds: float) -> bool:
     """For what another host has written. Listing the folder makes an NFS client look again."""
     deadline = time.monotonic() + seconds
     while not (found := any(path.parent.glob(f"{path.name}*")) and path.exists()):

@@ -48,10 +48,10 @@ class RunFolder:
         self.submissions = self.work / "submissions"
         self.submitted = self.work / "submitted.json"
         # On a host with a disk of its own, the ranks' run folder; and here, the copy of it.
-        self.stand_in = self.work / "stand-in"
-        self.gathered = self.work / "gathered"
+        self.remote_folder = self.work / "stand-in"
+        self.copied_back = self.work / "gathered"
         # Names that host for as long as it may hold results that are not here.
-        self.ungathered = self.work / "ungathered.json"
+        self.copy_back_pending = self.work / "ungathered.json"
 
     def study_of(self, stage: str) -> StudyFolder:
         return StudyFolder(self.root / stage)
@@ -63,7 +63,7 @@ class RunFolder:
         return self.work / "locks" / name
 
 
-def headline(step: Mapping[str, Any]) -> str:
+def format_main_metric(step: Mapping[str, Any]) -> str:
     """The figure to watch in a line of `metrics.jsonl`. GRPO's loss says nothing of progress."""
     reward = step.get("reward/mean")
     return f"loss {step['train/loss']:.4f}" if reward is None else f"reward {reward:.3f}"

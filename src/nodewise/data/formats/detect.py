@@ -9,7 +9,7 @@ from nodewise.data.formats.columns import Columns, Fields, Tags, fields_of
 from nodewise.data.formats.messages import chat_of, exchange, read_turns
 from nodewise.data.formats.prompts import question_turns, read_prompt
 from nodewise.data.readers.records import PIECE_CHARACTERS, pieces
-from nodewise.data.rows import Chat, Message, Record, Row, Text, Tokens
+from nodewise.data.rows import Chat, Message, RawRecord, Row, Text, Tokens
 from nodewise.errors import UserError
 
 # A longer document is tokenised in pieces, which bounds the tokenizer's memory.
@@ -27,7 +27,7 @@ class Format(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
-def rows_of(record: Record, method: str, columns: Columns, tags: Tags) -> list[Row]:
+def rows_of(record: RawRecord, method: str, columns: Columns, tags: Tags) -> list[Row]:
     """One, unless the record is a very long document."""
     try:
         row = _row(record, method, columns, tags)
@@ -40,7 +40,7 @@ def rows_of(record: Record, method: str, columns: Columns, tags: Tags) -> list[R
     return [row._replace(text=piece, ends_document=is_last) for piece, is_last in pieces(parts)]
 
 
-def _row(record: Record, method: str, columns: Columns, tags: Tags) -> Chat | Text | Tokens:
+def _row(record: RawRecord, method: str, columns: Columns, tags: Tags) -> Chat | Text | Tokens:
     where, value = record
     if isinstance(value, Text | Tokens):
         if method != "pretrain":

@@ -11,7 +11,7 @@ from nodewise.data.formats.detect import rows_of
 from nodewise.data.formats.messages import with_system
 from nodewise.data.preprocessing.holdout import held_out_of
 from nodewise.data.readers.records import read_records
-from nodewise.data.rows import Chat, Record, Row
+from nodewise.data.rows import Chat, RawRecord, Row
 from nodewise.errors import UserError
 
 _FILES_AT_ONCE = 64
@@ -51,11 +51,11 @@ def _streams(spec: DataSpec, source: SourceSpec) -> list[Iterator[Row]]:
     return [source_rows(spec, source, paths) for paths in groups]
 
 
-def _records(paths: list[Path]) -> Iterator[Record]:
+def _records(paths: list[Path]) -> Iterator[RawRecord]:
     return itertools.chain.from_iterable(map(read_records, paths))
 
 
-def _drawn(paths: list[Path], samples: int) -> Iterator[Record]:
+def _drawn(paths: list[Path], samples: int) -> Iterator[RawRecord]:
     """So many rows, always the same ones. None comes twice before all have come once."""
     count = sum(1 for _ in _records(paths))
     each, rest = divmod(samples, count)
@@ -65,7 +65,7 @@ def _drawn(paths: list[Path], samples: int) -> Iterator[Record]:
         yield from itertools.repeat(record, repeats)
 
 
-def _rows(spec: DataSpec, source: SourceSpec, records: Iterator[Record]) -> Iterator[Row]:
+def _rows(spec: DataSpec, source: SourceSpec, records: Iterator[RawRecord]) -> Iterator[Row]:
     if source.refusal:
         raise UserError(source.refusal)
     for record in records:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nodewise.data.readers import limits
 from nodewise.data.readers.text import blocks
-from nodewise.data.rows import Record
+from nodewise.data.rows import RawRecord
 from nodewise.errors import UserError
 
 _BLOCK_CHARACTERS = 2**20
@@ -65,7 +65,7 @@ def is_plain_csv(path: Path) -> bool:
     return not _EXCELS_HINT.fullmatch(first) and _separator(first, "") in (",", _NO_SEPARATOR)
 
 
-def read_table(path: Path) -> Iterator[Record]:
+def read_table(path: Path) -> Iterator[RawRecord]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     counted = _Lines(path)
     lines = iter(counted)
@@ -89,7 +89,7 @@ def read_table(path: Path) -> Iterator[Record]:
             if cells == header or not any(map(str.strip, cells)):
                 continue
             if header:
-                yield Record(where, _named(header, cells, where))
+                yield RawRecord(where, _named(header, cells, where))
             else:
                 header = _checked(cells, where)
     except csv.Error as error:

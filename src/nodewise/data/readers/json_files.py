@@ -8,7 +8,7 @@ from typing import Any
 
 from nodewise.data.readers import limits
 from nodewise.data.readers.text import blocks
-from nodewise.data.rows import Record
+from nodewise.data.rows import RawRecord
 from nodewise.errors import UserError
 
 _BLOCK_CHARACTERS = 2**20
@@ -18,7 +18,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _LONGEST_WORD = 16
 
 
-def read_json_rows(path: Path) -> Iterator[Record]:
+def read_json_rows(path: Path) -> Iterator[RawRecord]:
     stream = _JsonStream(path)
     if stream.peek() != "[":
         while stream.peek():
@@ -67,14 +67,14 @@ class _JsonStream:
             raise UserError(f"{self._path}:{self._line}: expected {wanted}, but found {got}.")
         self._advance(self._at + len(character))
 
-    def record(self) -> Record:
+    def record(self) -> RawRecord:
         self._rows += 1
         where = f"{self._path}:{self._line}"
         if self._line == self._line_of_last_row:
             where += f", row {self._rows}"
         self._line_of_last_row = self._line
         try:
-            return Record(where, self._value())
+            return RawRecord(where, self._value())
         except RecursionError:
             raise UserError(f"{where}: {limits.DEEP_ROW}.") from None
         except json.JSONDecodeError as error:

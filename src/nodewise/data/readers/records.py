@@ -10,7 +10,7 @@ from nodewise.data.readers import limits
 from nodewise.data.readers.csv_files import read_table
 from nodewise.data.readers.json_files import read_json_rows
 from nodewise.data.readers.text import blocks
-from nodewise.data.rows import Record, Text
+from nodewise.data.rows import RawRecord, Text
 from nodewise.errors import UserError
 
 _KINDS = {
@@ -34,7 +34,7 @@ def kind_of(path: PurePath) -> str | None:
     return None if kind in ("parquet", "tokens") and path.suffix.lower() == ".gz" else kind
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path) -> Iterator[RawRecord]:
     """Their values are a row's fields, a `Text` or `Tokens`."""
     if (kind := kind_of(path)) is None:
         raise UserError(f"{path}: cannot read this kind of file. Use {READABLE}.")
@@ -62,7 +62,7 @@ def pieces(parts: Iterable[str]) -> Iterator[tuple[str, bool]]:
     yield pending, True
 
 
-def _text(path: Path) -> Iterator[Record]:
+def _text(path: Path) -> Iterator[RawRecord]:
     line = 1
     for number, (piece, is_last) in enumerate(pieces(blocks(path, PIECE_CHARACTERS))):
         where = f"{path}:{line}"
@@ -70,11 +70,11 @@ def _text(path: Path) -> Iterator[Record]:
             line += piece.count("\n", 0, piece.index("\0"))
             raise UserError(f"{path}:{line}: holds a zero byte, so it is not UTF-8 text.")
         if number or not is_last or piece.strip():
-            yield Record(where, Text(where, piece, is_last))
+            yield RawRecord(where, Text(where, piece, is_last))
         line += piece.count("\n")
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(path: Path) -> Iterator[RawRecord]:
     import pyarrow
     import pyarrow.parquet
 
@@ -93,7 +93,7 @@ def _parquet(path: Path) -> Iterator[Record]:
                     limits.check_size(row)
                     number += 1
                     fields = {name: _own_fields(cell) for name, cell in row.items()}
-                    yield Record(f"{path}, row {number}", fields)
+                    yield RawRecord(f"{path}, row {number}", fields)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path}: not a readable Parquet file: {error}") from None
     except (ValueError, OverflowError) as error:

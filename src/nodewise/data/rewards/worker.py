@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nodewise.core.process_signals import die_with_parent, outlive_notices
+from nodewise.core.process_signals import die_with_parent, ignore_stop_signals
 from nodewise.data.rewards import graders
 
 Reply = dict[str, Any]
@@ -95,7 +95,7 @@ def _failure(error: BaseException) -> Reply:
 
 def main() -> None:
     die_with_parent()
-    outlive_notices()
+    ignore_stop_signals()
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     # A reward may print, or run programs that read, without disturbing the two channels.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -17,7 +17,7 @@ _TICK_S, _LAST_WORDS_S = 0.5, 2
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "PYTHONUNBUFFERED": "1"}
 
 
-def activated(python: str, variables: dict[str, str]) -> dict[str, str]:
+def with_environment_on_path(python: str, variables: dict[str, str]) -> dict[str, str]:
     """Trainers compile with the `python3` and `ninja` on PATH, which must be their environment's.
 
     A system's own folder is not put first, where it would hide the compilers of a site's modules.
@@ -31,7 +31,7 @@ def activated(python: str, variables: dict[str, str]) -> dict[str, str]:
     return variables | {"PATH": f"{folder}{os.pathsep}{path}"}
 
 
-class Process:
+class EngineProcess:
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
         def prepare() -> None:
             die_with_parent()
@@ -39,7 +39,7 @@ class Process:
 
         self._process = subprocess.Popen(
             command,
-            env=_QUIET | activated(command[0], variables),
+            env=_QUIET | with_environment_on_path(command[0], variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             # Text mode also ends a line at the carriage return of a progress bar.

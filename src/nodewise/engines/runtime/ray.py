@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from nodewise.cluster.agent import mailbox
 from nodewise.cluster.preflight.engine_env import interpreter
 from nodewise.core.config.schema import Config
-from nodewise.engines.runtime.process import Process
+from nodewise.engines.runtime.process import EngineProcess
 from nodewise.errors import NodewiseError
 
 _POLL_S = 0.5
@@ -75,7 +75,7 @@ class Ray:
         if self._is_head_up():
             raise NodewiseError(f"Ray has ended on this node, with status {own.status}.")
 
-    def _start(self, *options: str) -> Process:
+    def _start(self, *options: str) -> EngineProcess:
         accelerator, devices = self._config.cluster.accelerator, os.environ["LOCAL_WORLD_SIZE"]
         resources = {"cpu": "--num-gpus=0", "npu": f'--resources={{"NPU": {devices}}}'}
         cores = self._config.cluster.cpus_per_node or len(os.sched_getaffinity(0))
@@ -85,7 +85,9 @@ class Ray:
             resources.get(accelerator, f"--num-gpus={devices}"),
             f"--num-cpus={max(cores, _SPARE_CPUS + _CPUS_PER_DEVICE * int(devices))}",
         ]
-        return Process(command, {k: v for k, v in self.variables.items() if k != "RAY_ADDRESS"})
+        return EngineProcess(
+            command, {k: v for k, v in self.variables.items() if k != "RAY_ADDRESS"}
+        )
 
     def _own_address(self) -> str:
         """By which it reaches the head. Left alone, Ray looks for a route to the internet."""
@@ -94,12 +96,12 @@ class Ray:
             probe.connect(head)
             return str(probe.getsockname()[0])
 
-    def _await_head(self, own: Process | None) -> None:
+    def _await_head(self, own: EngineProcess | None) -> None:
         deadline = time.monotonic() + self._config.cluster.join_timeout
         while not self._is_head_up():
             if time.monotonic() > deadline or (own and own.status is not None):
                 raise NodewiseError("Ray's head has not started. Its output is in node 0's log.")
-            mailbox.pulse()
+            mailbox.report_progress()
             time.sleep(_POLL_S)
 
     def _is_head_up(self) -> bool:

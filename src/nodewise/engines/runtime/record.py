@@ -24,7 +24,7 @@ _TRAINERS_STATE = ("optimizer", "scheduler.pt", "rng_state", "scaler.pt", "nodew
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 
-class Record:
+class EngineRecorder:
     def __init__(self, task: TrainTask) -> None:
         assert task.handover is not None
         self._task, self._handover, self._folder = task, task.handover, RunFolder(task.run.folder)
@@ -46,7 +46,7 @@ class Record:
         for step in self._reader.newly_whole():
             self._append(step)
 
-    def in_silence(self) -> None:
+    def on_idle(self) -> None:
         """A step is held back for the lines that may follow it, but none follow its save."""
         if self._tracked() > self.step:
             self._flush()
@@ -121,7 +121,7 @@ class Record:
         finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
         append_line(self._folder.metrics, finite | {"step": step, "time": round(time.time(), 3)})
         self.step = step
-        mailbox.pulse()
+        mailbox.report_progress()
         self._look_for_saves()
 
     def _prune(self) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from nodewise.models.checkpoints.tensor_location import Stored
 from nodewise.models.checkpoints.torch_archive import ZIP_MAGIC, Pickles, reading
-from nodewise.models.checkpoints.unpickler import record_class, torch_name
+from nodewise.models.checkpoints.unpickler import placeholder_class, torch_name
 
 
 def pickles_for(trust: bool) -> Pickles:
@@ -37,7 +37,7 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
         except (ImportError, AttributeError):
             # Trust does not install the packages that the checkpoint was made with.
-            return record_class(module, name)
+            return placeholder_class(module, name)
 
 
 def _wrapped(value: Any, path: Path) -> Any:

@@ -29,7 +29,7 @@ class RunsCode(pickle.UnpicklingError):
     pass
 
 
-class Record:
+class Placeholder:
     """Stands for any class, function or object. Its class has the full name of the original."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -38,14 +38,14 @@ class Record:
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state if isinstance(state, dict) else {"state": state})
 
-    def __call__(self, *_: Any) -> "Record":
+    def __call__(self, *_: Any) -> "Placeholder":
         return self
 
     __setitem__ = append = extend = add = __init__
 
 
-def record_class(module: str, name: str) -> type[Record]:
-    return type(f"{module}.{name}", (Record,), {})
+def placeholder_class(module: str, name: str) -> type[Placeholder]:
+    return type(f"{module}.{name}", (Placeholder,), {})
 
 
 def torch_name(value: Any) -> str:
@@ -62,4 +62,4 @@ class InertUnpickler(pickle.Unpickler):
         package = module.partition(".")[0]
         if package in _STANDARD and package not in _DATA_MODULES and name not in _DATA_NAMES:
             raise RunsCode(f"{module}.{name}")
-        return record_class(module, name)
+        return placeholder_class(module, name)

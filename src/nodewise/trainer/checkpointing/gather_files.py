@@ -42,4 +42,4 @@ def _pass(piece: bytearray, file: Any, sender: int, group: Any) -> None:
     else:
         dist.recv(tensor, sender, group)
         file.write(piece)
-    mailbox.pulse()
+    mailbox.report_progress()

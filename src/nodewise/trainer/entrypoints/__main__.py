@@ -17,7 +17,7 @@ from nodewise.cluster.agent import mailbox
 from nodewise.core import entry_points
 from nodewise.core.specs.tasks import Task, TrainTask
 from nodewise.errors import NodewiseError
-from nodewise.trainer.entrypoints.silence_warnings import quieten
+from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     assert box is not None
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, (box / f"stack-{os.environ['RANK']}").open("w"))
-    quieten()
+    silence_warnings()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("nodewise").setLevel(logging.INFO)
     status = 0

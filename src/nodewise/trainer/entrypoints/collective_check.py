@@ -13,7 +13,7 @@ from megatron.core import parallel_state
 
 from nodewise.cluster.agent import mailbox
 from nodewise.cluster.failures import Failure
-from nodewise.cluster.preflight.hosts import names
+from nodewise.cluster.preflight.hosts import format_hosts
 from nodewise.core.storage.files import write_json
 from nodewise.core.storage.run_folder import RunFolder
 
@@ -22,7 +22,7 @@ _DEADLINE_S = 180
 _CPU, _ACCELERATOR = (2**20, 0.01), (2**26, 1.5)
 
 
-def check_links(folder: RunFolder, device: torch.device) -> None:
+def check_collectives(folder: RunFolder, device: torch.device) -> None:
     groups = {
         "tensor": parallel_state.get_tensor_model_parallel_group(),
         "pipeline": parallel_state.get_pipeline_model_parallel_group(),
@@ -40,7 +40,7 @@ def check_links(folder: RunFolder, device: torch.device) -> None:
         return
 
     def hosts(numbers: list[int]) -> str:
-        return names(list(dict.fromkeys(ranks[number]["host"] for number in numbers)))
+        return format_hosts(list(dict.fromkeys(ranks[number]["host"] for number in numbers)))
 
     # The slowest group of each kind sets the pace.
     links = {
@@ -92,7 +92,7 @@ def _measure(name: str, group: Any, size: int, device: torch.device) -> dict[str
         latency, large = seconds(1, 5), seconds(size // 4, 2)
     finally:
         timer.cancel()
-    mailbox.pulse()
+    mailbox.report_progress()
     # As nccl-tests counts it: what each link carries in a ring.
     carried = 2 * size * (len(members) - 1) / len(members)
     speed = {"latency_s": latency, "bus_gb_per_s": carried / large / 1e9}

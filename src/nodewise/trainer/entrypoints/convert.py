@@ -11,7 +11,7 @@ from nodewise.core.storage.cache import build_once
 from nodewise.models.checkpoints.convert import MegatronWeights, Weights
 from nodewise.models.checkpoints.huggingface import HuggingFaceWeights, RandomWeights
 from nodewise.models.checkpoints.megatron.contents import doubts
-from nodewise.trainer.entrypoints.verify_inputs import unchanged
+from nodewise.trainer.entrypoints.verify_inputs import verify_unchanged
 from nodewise.trainer.export.verified_convert import CPU, import_model
 
 log = logging.getLogger(__name__)
@@ -19,12 +19,14 @@ log = logging.getLogger(__name__)
 
 def run(task: ConvertTask) -> None:
     for spec in task.models:
-        if not build_once(spec.entry, functools.partial(_build, spec, task.cache), mailbox.pulse):
+        if not build_once(
+            spec.entry, functools.partial(_build, spec, task.cache), mailbox.report_progress
+        ):
             log.info("%s is in the cache already.", spec.entry)
 
 
 def _build(spec: ModelSpec, cache: Path, folder: Path) -> None:
-    with unchanged(spec.files, cache):
+    with verify_unchanged(spec.files, cache):
         source: Weights
         if spec.seed is not None:
             source = RandomWeights(spec.architecture, spec.seed)

@@ -4,7 +4,7 @@ from nodewise.core.specs.tasks import DoctorTask
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.layout import Layout, layout_of
 from nodewise.trainer import distributed
-from nodewise.trainer.entrypoints.collective_check import check_links
+from nodewise.trainer.entrypoints.collective_check import check_collectives
 from nodewise.trainer.kernels.choose import kernels_for
 
 
@@ -15,7 +15,7 @@ def run(task: DoctorTask) -> None:
     # Another trainer forms groups of its own, so the one that is timed is of all ranks.
     everyone = Layout(1, 1, world, 1, False, 1, 1, ())
     distributed.arrange(layout_of(run.config, run.model.architecture) if run.is_mcore else everyone)
-    check_links(RunFolder(run.folder), device)
+    check_collectives(RunFolder(run.folder), device)
     if run.is_mcore:
         kernels_for(device)
     distributed.leave()

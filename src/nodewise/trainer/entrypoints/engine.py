@@ -13,9 +13,9 @@ from nodewise.core import entry_points
 from nodewise.core.specs.tasks import DoctorTask, TrainTask
 from nodewise.core.storage.files import write_json
 from nodewise.engines.runtime import hook
-from nodewise.engines.runtime.process import Process
+from nodewise.engines.runtime.process import EngineProcess
 from nodewise.engines.runtime.ray import Ray
-from nodewise.engines.runtime.record import Record
+from nodewise.engines.runtime.record import EngineRecorder
 
 _LAST_LINES = 25
 
@@ -24,7 +24,9 @@ def run(task: TrainTask) -> None:
     assert task.handover is not None
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # Megatron-LM's last rank is the one that prints its steps.
-    record = Record(task) if rank == (task.handover.log == "megatron-lm") * (world - 1) else None
+    record = (
+        EngineRecorder(task) if rank == (task.handover.log == "megatron-lm") * (world - 1) else None
+    )
     if not task.remaining:
         return record.export() if record else None
     _check_links(task, rank)
@@ -53,18 +55,18 @@ def _check_links(task: TrainTask, rank: int) -> None:
         os._exit(1)
 
 
-def _train(task: TrainTask, variables: dict[str, str], record: Record | None) -> None:
+def _train(task: TrainTask, variables: dict[str, str], record: EngineRecorder | None) -> None:
     handover, last = task.handover, deque[str](maxlen=_LAST_LINES)
     assert handover is not None
     python = interpreter(task.run.config.engine.python)
     command = [python, hook.__file__, handover.log, handover.entry]
-    trainer = Process([*command, *handover.arguments], handover.variables | variables)
+    trainer = EngineProcess([*command, *handover.arguments], handover.variables | variables)
     signal.signal(signal.SIGUSR2, lambda number, _: trainer.signal(number))
     for line in trainer.lines():
         if line:
             last.append(line.rstrip())
         if record:
-            record.read(line) if line else record.in_silence()
+            record.read(line) if line else record.on_idle()
         if line is None and mailbox.is_asked_to_save():
             # verl cannot be asked, and falls back on its last checkpoint. The hook asks itself.
             if handover.log == "verl":

@@ -12,7 +12,7 @@ from nodewise.core.specs.tasks import HarnessTask
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
-from nodewise.trainer.entrypoints.verify_inputs import unchanged
+from nodewise.trainer.entrypoints.verify_inputs import verify_unchanged
 from nodewise.trainer.evaluation.lm_eval_setup import use_entry
 
 
@@ -38,7 +38,7 @@ def _base(task: HarnessTask) -> Iterator[Path]:
     """The very weights that training began with, whatever form they came in."""
     run, model = task.run, task.run.model
     if not run.is_mcore:
-        with unchanged(model.files, run.config.cache):
+        with verify_unchanged(model.files, run.config.cache):
             yield model.source
         return
     from nodewise.models.checkpoints.convert import MegatronWeights, to_huggingface

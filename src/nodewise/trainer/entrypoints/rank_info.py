@@ -14,7 +14,7 @@ from nodewise.core.storage.run_folder import RunFolder
 _PACKAGES = ("torch", "megatron-core", "transformers", "tokenizers", "triton", "numpy")
 
 
-def record_ranks(folder: RunFolder, device: torch.device) -> None:
+def record_rank_info(folder: RunFolder, device: torch.device) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, {"host": socket.gethostname(), "device": f"{device} ({name})"})

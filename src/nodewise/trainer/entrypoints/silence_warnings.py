@@ -5,7 +5,7 @@ import os
 import warnings
 
 
-def quieten() -> None:
+def silence_warnings() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=DeprecationWarning)

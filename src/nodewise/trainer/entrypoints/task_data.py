@@ -5,7 +5,7 @@ from pathlib import Path
 from nodewise.cluster.agent import mailbox
 from nodewise.core.specs.tasks import TaskDataTask
 from nodewise.core.storage.cache import build_once
-from nodewise.trainer.entrypoints.verify_inputs import unchanged
+from nodewise.trainer.entrypoints.verify_inputs import verify_unchanged
 from nodewise.trainer.evaluation.lm_eval_setup import use_entry
 
 
@@ -14,8 +14,8 @@ def run(task: TaskDataTask) -> None:
         use_entry(folder)
         from nodewise.trainer.evaluation.lm_eval_run import fill_entry
 
-        with unchanged(task.tasks.data, task.cache):
+        with verify_unchanged(task.tasks.data, task.cache):
             for warning in fill_entry(task.tasks, folder):
                 mailbox.post("note", f"Warning: {warning}.")
 
-    build_once(task.tasks.entry, build, mailbox.pulse)
+    build_once(task.tasks.entry, build, mailbox.report_progress)

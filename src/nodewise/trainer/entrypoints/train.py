@@ -16,8 +16,8 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.checkpoints import folders
 from nodewise.models.layout import Layout, layout_of
 from nodewise.trainer import distributed, memory
-from nodewise.trainer.entrypoints.collective_check import check_links
-from nodewise.trainer.entrypoints.rank_info import record_ranks
+from nodewise.trainer.entrypoints.collective_check import check_collectives
+from nodewise.trainer.entrypoints.rank_info import record_rank_info
 from nodewise.trainer.evaluation.evaluate import evaluate
 from nodewise.trainer.export.assets import write_assets
 from nodewise.trainer.export.verified_convert import export_model
@@ -44,7 +44,7 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
     layout = layout_of(task.run.config, task.run.model.architecture)
     distributed.arrange(layout)
     if mailbox.folder():
-        check_links(folder, device)
+        check_collectives(folder, device)
     with memory.limit(device, task.run.config.cluster.memory_limit_gb):
         is_whole = _train_and_evaluate(task, layout, device)
     # Graphs that hold collectives must go before their process groups.
@@ -64,7 +64,7 @@ def _train_and_evaluate(task: TrainTask, layout: Layout, device: torch.device) -
     dtype = torch.bfloat16 if run.config.train.precision == "bf16" else torch.float32
     model = Model(run.model.architecture, layout, dtype, device)
     log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), layout)
-    record_ranks(folder, device)
+    record_rank_info(folder, device)
 
     if "base" in task.evaluate or not task.done:
         model.load(folders.weights_of(run.model.entry))

@@ -10,7 +10,7 @@ from nodewise.errors import UserError
 
 
 @contextlib.contextmanager
-def unchanged(files: Sequence[InputFile], cache: Path) -> Iterator[None]:
+def verify_unchanged(files: Sequence[InputFile], cache: Path) -> Iterator[None]:
     """The files are as they were at submission, both before the block and after it."""
     _check(files, cache)
     yield

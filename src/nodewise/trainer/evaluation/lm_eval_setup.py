@@ -41,4 +41,4 @@ def _pulse_while_busy() -> None:
         before, spent = spent, sum(process.cpu_times()[:2])
         # It estimates errors in processes of their own.
         if spent - before > _BUSY_S or process.children():
-            mailbox.pulse()
+            mailbox.report_progress()

@@ -108,7 +108,7 @@ class Model:
 
     def forward(self, chunk: Any, pack: Pack, finish: Finish) -> Tensor:
         """Run one chunk, bare or wrapped for data parallel, on the input that it has been set."""
-        mailbox.pulse()
+        mailbox.report_progress()
         if pack.rotation is None:
             angles = torch.outer(pack.positions.float(), self._frequencies)
             pack.rotation = (angles.cos(), angles.sin())

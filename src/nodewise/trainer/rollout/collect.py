@@ -69,7 +69,7 @@ class Collector:
         own = {}
         for number, (answer, text, scores, at) in finished.items():
             own[number] = self._rollout(answer, text, scores.result()), at
-            mailbox.pulse()
+            mailbox.report_progress()
         ranks: list[Any] = [own] * dist.get_world_size()
         if len(ranks) > 1:
             dist.all_gather_object(ranks, own)

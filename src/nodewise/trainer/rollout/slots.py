@@ -70,7 +70,7 @@ class Slots:
 
     def advance(self, running: list[int], steps: int) -> None:
         """A slot that finishes meanwhile stays as it is."""
-        mailbox.pulse()
+        mailbox.report_progress()
         size = len(running) if self._pool is None else _bucket(len(running))
         size = round_up(size, self._model.token_multiple)
         slots = torch.tensor(running + [self.count] * (size - len(running)))

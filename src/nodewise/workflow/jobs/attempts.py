@@ -25,7 +25,7 @@ class Attempts(BaseModel):
     attempts: list[Attempt] = []
 
 
-class Timesheet:
+class AttemptLog:
     def __init__(self, folder: RunFolder, attempt: Attempt) -> None:
         self._path, self._own, self._all = folder.attempts, attempt, _read(folder)
         self._all.attempts.append(attempt)

@@ -3,7 +3,7 @@
 import shutil
 
 from nodewise.cluster.failures import LaunchFailed
-from nodewise.cluster.launch import launch, launch_alone
+from nodewise.cluster.launch import launch, launch_on_local_cpu
 from nodewise.core.config.loader import from_values
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import ConvertTask, EvaluateTask, PreprocessTask
@@ -30,7 +30,7 @@ def _why_not(run: RunSpec) -> str | None:
     return None if run.config.data.valid else "there is no data.valid"
 
 
-def export_fault(folder: RunFolder) -> str | None:
+def why_export_is_unusable(folder: RunFolder) -> str | None:
     """Why the export is no whole Hugging Face model."""
     if any(folder.export.glob("adapter_*")):
         return "the export holds adapters"
@@ -42,9 +42,9 @@ def export_fault(folder: RunFolder) -> str | None:
 def evaluate_export(job: Job) -> str | None:
     """Returns why it could not. The trained model is whole without it, so that fails no job."""
     plan, folder = job.plan, job.plan.folder
-    if reason := export_fault(folder) or _why_not(plan.run):
+    if reason := why_export_is_unusable(folder) or _why_not(plan.run):
         return reason
-    job.board.post(Status(doing="evaluating"))
+    job.status.post(Status(doing="evaluating"))
     job.saves, converted = False, folder.work / "converted"
     try:
         run = _for_mcore(plan.run)
@@ -57,9 +57,15 @@ def evaluate_export(job: Job) -> str | None:
             PreprocessTask(cache=cache, data=[run.valid_data]),
             ConvertTask(cache=cache, models=[run.model, trained]),
         ):
-            launch_alone(task, cluster, plan.places, job.log("evaluate"), job)
+            launch_on_local_cpu(task, cluster, plan.launch_paths, job.log("evaluate"), job)
         models = {"base": run.model.entry, "trained": trained.entry}
-        launch(EvaluateTask(run=run, models=models), cluster, plan.places, job.log("evaluate"), job)
+        launch(
+            EvaluateTask(run=run, models=models),
+            cluster,
+            plan.launch_paths,
+            job.log("evaluate"),
+            job,
+        )
     except (UserError, LaunchFailed) as error:
         if isinstance(error, LaunchFailed) and error.failure.kind not in ("user", "out_of_memory"):
             raise

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Literal
 
 from nodewise.cluster.slurm import commands
-from nodewise.cluster.supervise import Attendant
-from nodewise.core.process_signals import NOTICES
+from nodewise.cluster.supervise import LaunchCallbacks
+from nodewise.core.process_signals import STOP_SIGNALS
 from nodewise.core.storage.files import read_json, write_json
 from nodewise.errors import NodewiseError
-from nodewise.workflow.jobs.status import Status, StatusBoard, stop_request
+from nodewise.workflow.jobs.status import Status, StatusFile, stop_request
 from nodewise.workflow.plan.plan import Plan
 
 _LOOK_EVERY_S = 0.5
@@ -27,14 +27,14 @@ _LAST_S = 4
 _REQUEUE_S = 60
 
 
-class CutShort(NodewiseError):
+class JobInterrupted(NodewiseError):
     """The work is unfinished, though nothing is wrong with it."""
 
 
-class Job(Attendant):
+class Job(LaunchCallbacks):
     def __init__(self, plan: Plan, name: str) -> None:
         """`name` is the stage, with a number added if it has several jobs."""
-        self.plan, self.name, self.board = plan, name, StatusBoard(plan.submission, name)
+        self.plan, self.name, self.status = plan, name, StatusFile(plan.submission, name)
         self.stage = name.partition("-")[0]
         self.cause: Literal["request", "signal", "time limit", "lost node"] | None = None
         # Whether the ranks have anything to save, and whether this job has added to the results.
@@ -51,14 +51,14 @@ class Job(Attendant):
             elapsed, left = commands.job_times(self._slurm_id)
             self.started -= elapsed
             self._set_end(elapsed, left)
-        for number in NOTICES:
+        for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: self.signalled())
 
     def signalled(self) -> None:
         self.cause = self.cause or "signal"
 
     def note(self, text: str) -> None:
-        self.board.note(text)
+        self.status.note(text)
 
     def tick(self) -> None:
         if (now := time.time()) - self._looked < _LOOK_EVERY_S:
@@ -74,15 +74,15 @@ class Job(Attendant):
             self.cause = "time limit" if self._is_within(self._margin) else None
         self.wants_save = self.cause is not None
         if self.cause and (request == "now" or not self.saves or self._is_within(_LAST_S)):
-            raise self.cut_short()
+            raise self.interruption()
 
-    def cut_short(self, done: str = "") -> CutShort:
+    def interruption(self, done: str = "") -> JobInterrupted:
         how = {"request": "as asked", "signal": "by a signal"}.get(
             str(self.cause), f"by the {self.cause}"
         )
-        return CutShort(f"stopped {how}{done}. The same command carries on.")
+        return JobInterrupted(f"stopped {how}{done}. The same command carries on.")
 
-    def requeue(self, reason: CutShort) -> None:
+    def requeue(self, reason: JobInterrupted) -> None:
         """If this works, Slurm ends the job. One that is being cancelled stays cancelled."""
         if not self.can_requeue or self.cause == "request":
             return
@@ -100,7 +100,7 @@ class Job(Attendant):
         write_json(self._idle_jobs, idle)
         if commands.is_running(job := str(self._slurm_id)):
             note = f"{time.strftime('%T')} Job {job} {str(reason).partition('. ')[0]}; requeued."
-            self.board.post(Status(doing="waiting for Slurm", notes=[note]))
+            self.status.post(Status(doing="waiting for Slurm", notes=[note]))
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             commands.requeue(job)
             time.sleep(_REQUEUE_S)

@@ -5,15 +5,15 @@ import shutil
 
 from nodewise.analysis.lm_eval_scores import MODELS, Scores, read_scores, scores_of
 from nodewise.cluster.failures import LaunchFailed
-from nodewise.cluster.launch import launch, launch_alone
-from nodewise.cluster.launchers.remote import Remote
+from nodewise.cluster.launch import launch, launch_on_local_cpu
+from nodewise.cluster.launchers.remote import RemoteHost
 from nodewise.core.config import loader
 from nodewise.core.specs.lm_eval_tasks import HarnessSpec, TaskSet
 from nodewise.core.specs.tasks import HarnessTask, TaskDataTask
-from nodewise.core.storage.files import PRIVATE, read_json, shows_up, write_text
+from nodewise.core.storage.files import PRIVATE, read_json, wait_for_file, write_text
 from nodewise.core.storage.lock import locked
 from nodewise.errors import NodewiseError
-from nodewise.workflow.jobs.evaluate_export import export_fault
+from nodewise.workflow.jobs.evaluate_export import why_export_is_unusable
 from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.jobs.prepare_run import set_aside
 from nodewise.workflow.jobs.status import Status
@@ -25,7 +25,7 @@ _VISIBLE_S = 90
 
 def fetch_task_data(job: Job, tasks: TaskSet) -> None:
     """In the ranks' environment, so that it is their lm-eval that knows the tasks."""
-    job.board.post(Status(doing="checking the tasks and fetching their data"))
+    job.status.post(Status(doing="checking the tasks and fetching their data"))
     config = job.plan.run.config
     # What the config says of the network is true of the compute nodes, and not of this host.
     offline = os.environ.get("HF_HUB_OFFLINE", "0")
@@ -34,7 +34,7 @@ def fetch_task_data(job: Job, tasks: TaskSet) -> None:
     }
     cluster = config.cluster.model_copy(update={"env": config.cluster.env | own})
     task = TaskDataTask(cache=config.cache, tasks=tasks)
-    launch_alone(task, cluster, job.plan.places, job.log("fetch"), job)
+    launch_on_local_cpu(task, cluster, job.plan.launch_paths, job.log("fetch"), job)
 
 
 def tasks(job: Job) -> None:
@@ -49,7 +49,7 @@ def tasks(job: Job) -> None:
             job.note(f"The earlier tasks' scores are kept in {kept}.")
         ran = with_tasks_of(plan.recorded, loader.load([folder.config]))
         write_text(folder.config, loader.to_yaml(ran), PRIVATE)
-        if reason := export_fault(folder):
+        if reason := why_export_is_unusable(folder):
             scores = Scores(identity=plan.harness.identity, not_evaluated=reason)
             write_text(folder.scores, scores.model_dump_json(indent=2))
         else:
@@ -65,16 +65,16 @@ def _score(job: Job, harness: HarnessSpec) -> None:
     for model in MODELS:
         task = HarnessTask(run=plan.run, harness=harness, model=model, output=work)
         if not task.result.exists():
-            job.board.post(Status(doing=f"running the tasks on the {model} model"))
+            job.status.post(Status(doing=f"running the tasks on the {model} model"))
             try:
-                launch(task, cluster, plan.places, job.log("tasks"), job)
+                launch(task, cluster, plan.launch_paths, job.log("tasks"), job)
             except LaunchFailed:
                 if job.cause:
-                    raise job.cut_short() from None
+                    raise job.interruption() from None
                 raise
-            if cluster.launcher == "ssh" and not shows_up(task.result, 0):
-                _bring_home(Remote(cluster.hosts[0], cluster.ssh_args), task)
-            if not shows_up(task.result, _VISIBLE_S):
+            if cluster.launcher == "ssh" and not wait_for_file(task.result, 0):
+                _bring_home(RemoteHost(cluster.hosts[0], cluster.ssh_args), task)
+            if not wait_for_file(task.result, _VISIBLE_S):
                 raise NodewiseError(
                     f"the rank has ended, but {task.result} is not to be seen here."
                 )
@@ -87,7 +87,7 @@ def _score(job: Job, harness: HarnessSpec) -> None:
     work.rename(folder.tasks)
 
 
-def _bring_home(remote: Remote, task: HarnessTask) -> None:
+def _bring_home(remote: RemoteHost, task: HarnessTask) -> None:
     """The result comes last, as it says that the samples are whole."""
     for file in (task.samples, task.result):
-        remote.mirror(task.output, task.output, f"--include=/{file.name}", "--exclude=*")
+        remote.pull(task.output, task.output, f"--include=/{file.name}", "--exclude=*")

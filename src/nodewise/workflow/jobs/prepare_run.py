@@ -15,13 +15,13 @@ from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.identity import RunState
 
 
-class Claim(NamedTuple):
+class PreparedRun(NamedTuple):
     task: TrainTask
     state: RunState
     notes: list[str]
 
 
-def claim(run: RunSpec) -> Claim:
+def prepare_run(run: RunSpec) -> PreparedRun:
     """The caller holds the run's lock."""
     folder, notes = RunFolder(run.folder), []
     state = RunState(
@@ -70,7 +70,9 @@ def claim(run: RunSpec) -> Claim:
     state.save(folder)
     models: tuple[Literal["base", "trained"], ...] = ("base", "trained")
     missing = [model for model in models if not folder.evaluation(model).exists()]
-    return Claim(TrainTask(run=run, steps=state.steps, done=done, evaluate=missing), state, notes)
+    return PreparedRun(
+        TrainTask(run=run, steps=state.steps, done=done, evaluate=missing), state, notes
+    )
 
 
 def _changes(before: RunState | None, now: RunState, done: int) -> str:

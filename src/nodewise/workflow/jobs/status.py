@@ -21,7 +21,7 @@ class Status(BaseModel):
     exit_status: int = 0
 
 
-class StatusBoard:
+class StatusFile:
     def __init__(self, submission: Path, stage: str) -> None:
         self._path = submission / f"status-{stage}.json"
         # A requeued job carries on from the notes of the last.

@@ -6,20 +6,20 @@ import time
 from nodewise.analysis.estimate.run_setup import record_setup
 from nodewise.cluster.failures import LaunchFailed
 from nodewise.cluster.launch import launch
-from nodewise.cluster.launchers.copy_back import gather_leftovers
-from nodewise.cluster.launchers.remote import Unreachable
+from nodewise.cluster.launchers.copy_back import copy_back_leftovers
+from nodewise.cluster.launchers.remote import HostUnreachable
 from nodewise.core.config.loader import to_yaml
 from nodewise.core.specs.tasks import TrainTask
-from nodewise.core.storage.files import PRIVATE, read_json, shows_up, write_json, write_text
+from nodewise.core.storage.files import PRIVATE, read_json, wait_for_file, write_json, write_text
 from nodewise.core.storage.lock import locked
-from nodewise.engines.registry import check_layout, handed_over
+from nodewise.engines.registry import check_layout, with_engine_command
 from nodewise.errors import NodewiseError
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs import provenance
-from nodewise.workflow.jobs.attempts import Attempt, Timesheet, goodput
+from nodewise.workflow.jobs.attempts import Attempt, AttemptLog, goodput
 from nodewise.workflow.jobs.evaluate_export import evaluate_export
-from nodewise.workflow.jobs.job import CutShort, Job
-from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.jobs.job import Job, JobInterrupted
+from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.checks import run_warnings
 from nodewise.workflow.plan.identity import RunState
@@ -34,7 +34,7 @@ def train(job: Job) -> None:
     folder, started, restarts = job.plan.folder, job.started, 0
     job.saves = True
     if job.plan.run.config.parallel.auto:
-        shows_up(job.plan.marker("sweep"), _VISIBLE_S)
+        wait_for_file(job.plan.marker("sweep"), _VISIBLE_S)
         job.plan = job.plan.with_winner()
         job.note(f"Training at {check_layout(job.plan.run)}.")
     with locked(folder.lock("train"), str(folder.train), wait=False):
@@ -44,21 +44,21 @@ def train(job: Job) -> None:
             attempt = Attempt(
                 submission=job.plan.submission.name, after_step=task.done, started=started
             )
-            sheet, outcome = Timesheet(folder, attempt), "failed"
+            sheet, outcome = AttemptLog(folder, attempt), "failed"
             job.on_tick = sheet.update
             try:
                 _refuse_endless_requeues(job, sheet)
                 _run(job, task)
                 outcome = "finished"
                 return
-            except CutShort:
+            except JobInterrupted:
                 outcome = "stopped"
-                raise job.cut_short(_saved(job)) from None
-            except (LaunchFailed, Unreachable) as error:
+                raise job.interruption(_saved(job)) from None
+            except (LaunchFailed, HostUnreachable) as error:
                 kind = error.failure.kind if isinstance(error, LaunchFailed) else "missing"
                 if job.cause:
                     outcome = "stopped"
-                    raise job.cut_short(_saved(job)) from None
+                    raise job.interruption(_saved(job)) from None
                 # A node that was never there is a mistake in the config, or for its owner to mend.
                 if kind in ("user", "out_of_memory", "diverged", "error") or (
                     kind == "missing" and not restarts
@@ -78,10 +78,10 @@ def _recover(job: Job, is_restart: bool) -> None:
     """This must precede the claim, which may make the folder another run's."""
     for left in range(job.plan.run.config.cluster.max_restarts * is_restart, -1, -1):
         try:
-            for warning in gather_leftovers(job.plan.run):
+            for warning in copy_back_leftovers(job.plan.run):
                 job.note(warning)
             return
-        except Unreachable:
+        except HostUnreachable:
             if not left or job.cause:
                 raise
             _pause(job)
@@ -89,10 +89,10 @@ def _recover(job: Job, is_restart: bool) -> None:
 
 def _begin(job: Job) -> tuple[TrainTask, RunState]:
     plan = job.plan
-    task, state, notes = claim(plan.run)
+    task, state, notes = prepare_run(plan.run)
     write_text(plan.folder.config, to_yaml(plan.recorded), PRIVATE)
     notes += [f"Warning: {text}." for text in run_warnings(plan.run)]
-    job.board.post(
+    job.status.post(
         Status(
             doing="" if plan.run.is_mcore else plan.run.config.train.engine,
             metrics=plan.folder.metrics,
@@ -104,7 +104,7 @@ def _begin(job: Job) -> tuple[TrainTask, RunState]:
     return task, state
 
 
-def _refuse_endless_requeues(job: Job, sheet: Timesheet) -> None:
+def _refuse_endless_requeues(job: Job, sheet: AttemptLog) -> None:
     """Slurm requeues a job whose node has died, and that job may be what kills its nodes."""
     if sheet.failures_here > job.plan.run.config.cluster.max_restarts:
         raise NodewiseError(
@@ -116,22 +116,22 @@ def _refuse_endless_requeues(job: Job, sheet: Timesheet) -> None:
 def _run(job: Job, task: TrainTask) -> None:
     plan, folder = job.plan, job.plan.folder
     if task.remaining or (task.evaluate and plan.run.is_mcore) or not folder.export.exists():
-        task = handed_over(task)
+        task = with_engine_command(task)
         provenance.begin_segment(task, plan.code)
         if task.remaining:
             record_setup(task.run, task.done)
-        launch(task, plan.run.config.cluster, plan.places, job.log("train"), job)
-    if not shows_up(folder.export, 0 if job.cause else _VISIBLE_S):
-        raise job.cut_short()
+        launch(task, plan.run.config.cluster, plan.launch_paths, job.log("train"), job)
+    if not wait_for_file(folder.export, 0 if job.cause else _VISIBLE_S):
+        raise job.interruption()
     if task.evaluate and not plan.run.is_mcore and (reason := evaluate_export(job)):
         write_json(folder.eval_metrics, {"not_evaluated": reason})
         return
     files = {model: folder.evaluation(model) for model in ("base", "trained")}
-    if missing := [file for file in files.values() if not shows_up(file, _VISIBLE_S)]:
+    if missing := [file for file in files.values() if not wait_for_file(file, _VISIBLE_S)]:
         raise NodewiseError(f"the ranks have ended, but {missing[0]} is not to be seen here.")
     metrics = {model: read_json(file) for model, file in files.items()}
     write_json(folder.eval_metrics, metrics)
-    shutil.rmtree(folder.gathered, ignore_errors=True)
+    shutil.rmtree(folder.copied_back, ignore_errors=True)
 
 
 def _before_restart(job: Job, error: Exception, kind: str, earlier: int) -> None:
@@ -144,7 +144,7 @@ def _before_restart(job: Job, error: Exception, kind: str, earlier: int) -> None
     job.note(f"{time.strftime('%T')} Restarting, because {cause}")
     if kind == "missing" and job.can_requeue:
         job.cause = "lost node"
-        raise job.cut_short(_saved(job))
+        raise job.interruption(_saved(job))
     if kind == "missing":
         _pause(job)
 

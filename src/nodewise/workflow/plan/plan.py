@@ -9,7 +9,7 @@ from typing import Any
 
 from nodewise.analysis import study_records
 from nodewise.analysis.lm_eval_scores import read_scores
-from nodewise.cluster.launch_paths import Places
+from nodewise.cluster.launch_paths import LaunchPaths
 from nodewise.cluster.slurm.resources import Resources
 from nodewise.core.config.loader import with_values
 from nodewise.core.config.schema import Config
@@ -55,8 +55,10 @@ class Plan(Spec):
         return self.submission / "plan.json"
 
     @property
-    def places(self) -> Places:
-        return Places(self.code.copy_in, self.run.config.cache, self.submission, self.directory)
+    def launch_paths(self) -> LaunchPaths:
+        return LaunchPaths(
+            self.code.copy_in, self.run.config.cache, self.submission, self.directory
+        )
 
     @property
     def trial_jobs(self) -> int:
@@ -75,13 +77,13 @@ class Plan(Spec):
             stage == "sweep" and not self.trial_jobs
         )
 
-    def ends_of(self, goals: Collection[str]) -> list[str]:
+    def final_stages(self, goals: Collection[str]) -> list[str]:
         """The stages that must be done. Training's tasks are among them."""
         return [*goals, *["tasks"] * bool(self.harness and "train" in goals)]
 
     def targets(self, goals: Collection[str]) -> list[str]:
         """Their markers. The same command has the same."""
-        return sorted(str(self.marker(stage)) for stage in self.ends_of(goals))
+        return sorted(str(self.marker(stage)) for stage in self.final_stages(goals))
 
     def marker(self, stage: str) -> Path:
         """The one output that a rule declares.

@@ -4,8 +4,8 @@ import contextlib
 import sys
 import time
 
-from nodewise.analysis.tracking.follower import following
-from nodewise.analysis.tracking.sent import Store
+from nodewise.analysis.tracking.follower import syncing_to_mlflow
+from nodewise.analysis.tracking.sent import TrackingStore
 from nodewise.core.storage.lock import LockHeld
 from nodewise.errors import NodewiseError
 from nodewise.workflow.jobs import liveness
@@ -35,7 +35,9 @@ def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
     try:
         with contextlib.ExitStack() as attending:
             attending.enter_context(showing_progress(earlier.folder, "waiting"))
-            attending.enter_context(following(run, Store.of(plan.recorded, plan.directory)))
+            attending.enter_context(
+                syncing_to_mlflow(run, TrackingStore.of(plan.recorded, plan.directory))
+            )
             wait_until_gone(plan, earlier)
     except KeyboardInterrupt:
         print(f"\nThe run goes on. To stop it: nodewise stop {run.root}", file=sys.stderr)

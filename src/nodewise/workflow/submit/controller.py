@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from nodewise.analysis.report.page import write_report
-from nodewise.analysis.tracking.follower import catch_up, following
-from nodewise.analysis.tracking.sent import Store
+from nodewise.analysis.tracking.follower import sync_to_mlflow, syncing_to_mlflow
+from nodewise.analysis.tracking.sent import TrackingStore
 from nodewise.cluster.preflight.report import doctor_report
 from nodewise.cluster.slurm.resources import Resources
 from nodewise.core.storage.files import write_text
@@ -20,7 +20,7 @@ from nodewise.errors import NodewiseError, UserError, exit_on_error
 from nodewise.workflow.jobs.liveness import Submission
 from nodewise.workflow.jobs.status import (
     Status,
-    StatusBoard,
+    StatusFile,
     read_statuses,
     reported_error,
     stop_request,
@@ -30,17 +30,17 @@ from nodewise.workflow.plan.code_snapshot import copy_code
 from nodewise.workflow.plan.plan import STAGES, Plan
 from nodewise.workflow.submit import summary
 from nodewise.workflow.submit.progress import showing_progress
-from nodewise.workflow.submit.resume import load_config, take_up
+from nodewise.workflow.submit.resume import load_config, plan_or_attach
 from nodewise.workflow.submit.snakemake_api import (
     PLAN_KEY,
-    give_jobs_only,
+    give_jobs_frozen_plan,
     notice_vanished_jobs,
-    poll_on_news,
+    poll_early_on_change,
     read_invocation,
     slurm_job_name,
 )
-from nodewise.workflow.submit.terminal import minding_the_terminal
-from nodewise.workflow.sweeps.trial_store import close_after_kill
+from nodewise.workflow.submit.terminal import handle_terminal_signals
+from nodewise.workflow.sweeps.trial_store import close_abandoned_study
 
 _PREPARING = ("fetch", "preprocess", "convert")
 
@@ -51,7 +51,7 @@ class Controller:
 
     def __init__(self, plan: Plan, goals: Collection[str] = (), workflow: Any = None) -> None:
         self.plan, self._goals, self._workflow = plan, goals, workflow
-        self._store = Store.of(plan.recorded, plan.directory)
+        self._store = TrackingStore.of(plan.recorded, plan.directory)
         self._attending = contextlib.ExitStack()
 
     @classmethod
@@ -67,7 +67,7 @@ class Controller:
         with exit_on_error():
             if plan is None:
                 settings = load_config(asked.config_files, asked.overrides, asked.goals)
-                plan = take_up(
+                plan = plan_or_attach(
                     settings,
                     asked.goals,
                     asked.on_slurm,
@@ -86,11 +86,11 @@ class Controller:
 
     def report_if_done(self) -> bool:
         """Snakemake calls no handler when it has nothing to do."""
-        if not all(self.plan.is_done(goal) for goal in self.plan.ends_of(self._goals)):
+        if not all(self.plan.is_done(goal) for goal in self.plan.final_stages(self._goals)):
             return False
         if not self.plan.folder.report.exists() and (warning := write_report(self.plan.folder)):
             print(warning, file=sys.stderr)
-        catch_up(self.plan.folder, self._store)
+        sync_to_mlflow(self.plan.folder, self._store)
         if "train" in self._goals:
             print(summary.nothing_to_rerun(self.plan))
         self._print_results()
@@ -100,7 +100,7 @@ class Controller:
         return str(self.plan.marker(stage))
 
     def everything(self) -> list[str]:
-        return [*map(self.marker, self.plan.ends_of(["train"]))]
+        return [*map(self.marker, self.plan.final_stages(["train"]))]
 
     def after(self, *stages: str) -> list[str]:
         """What is in the cache already needs no job, and so no wait in the queue."""
@@ -150,7 +150,7 @@ class Controller:
             # The config may hold secrets, in `cluster.env` or `tracking.uri`.
             plan.submission.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_text(plan.path, plan.model_dump_json(indent=2))
-            give_jobs_only(plan.path, self._workflow)
+            give_jobs_frozen_plan(plan.path, self._workflow)
             submission = Submission(
                 folder=plan.submission,
                 targets=plan.targets(self._goals),
@@ -158,16 +158,16 @@ class Controller:
                 slurm_name=slurm_job_name(self._workflow),
             )
             submission.save(plan.folder)
-            attend(minding_the_terminal(plan.folder, submission))
+            attend(handle_terminal_signals(plan.folder, submission))
             notice_vanished_jobs(self._workflow)
-            poll_on_news(self._workflow, self._news)
+            poll_early_on_change(self._workflow, self._news)
             if Controller.on_start:
                 Controller.on_start()
-            attend(following(plan.folder, self._store))
-            self._attending.callback(close_after_kill, plan)
+            attend(syncing_to_mlflow(plan.folder, self._store))
+            self._attending.callback(close_abandoned_study, plan)
             if "train" in self._goals and not plan.is_done("train"):
                 notes = [f"Warning: {text}." for text in run_warnings(plan.run)]
-                StatusBoard(plan.submission, "plan").post(Status(notes=notes, ended=True))
+                StatusFile(plan.submission, "plan").post(Status(notes=notes, ended=True))
             queued = plan.run.config.cluster.launcher == "slurm"
             attend(showing_progress(plan.submission, "waiting for Slurm" if queued else ""))
 

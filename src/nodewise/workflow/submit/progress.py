@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nodewise.core.storage.files import last_lines
-from nodewise.core.storage.run_folder import headline
+from nodewise.core.storage.run_folder import format_main_metric
 from nodewise.data.rewards.zero_advantage import missing_signal
 from nodewise.workflow.jobs.status import Status, read_statuses
 
@@ -37,7 +37,7 @@ def describe(status: Status) -> str:
     if last["step"] == status.steps and not prefix:
         left = "evaluating and exporting"
     return (
-        f"{prefix}step {last['step']}/{status.steps}  {headline(last)}"
+        f"{prefix}step {last['step']}/{status.steps}  {format_main_metric(last)}"
         f"  {last.get('perf/tokens_per_s', 0):,.0f} tok/s  {left}"
     )
 

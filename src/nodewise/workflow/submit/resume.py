@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from nodewise.cluster.launchers.env import seat_of
+from nodewise.cluster.launchers.env import node_rank_from_env
 from nodewise.core.config import loader
 from nodewise.core.config.schema import Config
 from nodewise.core.storage.run_folder import RunFolder
@@ -12,7 +12,7 @@ from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
 from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.plan.plan import Plan
 from nodewise.workflow.submit.attach import attach
-from nodewise.workflow.submit.worker_node import serve_first_node
+from nodewise.workflow.submit.worker_node import run_worker_node
 from nodewise.workflow.sweeps.trial_store import has_points_to_retry
 
 
@@ -31,7 +31,7 @@ def load_config(
     return config
 
 
-def take_up(
+def plan_or_attach(
     config: Config,
     goals: Collection[str],
     on_slurm: bool,
@@ -44,9 +44,9 @@ def take_up(
     if dry_run:
         return plan
     cluster = plan.run.config.cluster
-    if cluster.launcher == "env" and (seat := seat_of(cluster)) and seat.rank:
+    if cluster.launcher == "env" and (node_rank := node_rank_from_env(cluster)) and node_rank.rank:
         for goal in goals:
-            serve_first_node(plan, goal, seat)
+            run_worker_node(plan, goal, node_rank)
         raise SystemExit(0)
     # On a platform the nodes start together, so nothing earlier can be alive.
     if cluster.launcher == "env":

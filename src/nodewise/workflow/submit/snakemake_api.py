@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nodewise.cluster.slurm import commands
-from nodewise.core.storage.files import shows_up, write_json
+from nodewise.core.storage.files import wait_for_file, write_json
 from nodewise.errors import NodewiseError
 from nodewise.workflow.plan.plan import STAGES
 
@@ -80,14 +80,14 @@ def read_invocation(workflow: Any) -> Invocation:
     )
 
 
-def pointer_to(plan_file: Path, folder: Path) -> Path:
+def write_plan_pointer(plan_file: Path, folder: Path) -> Path:
     write_json(pointer := folder / "snakemake.json", {PLAN_KEY: str(plan_file)})
     return pointer
 
 
-def give_jobs_only(plan_file: Path, workflow: Any) -> None:
+def give_jobs_frozen_plan(plan_file: Path, workflow: Any) -> None:
     """A job's Snakemake would parse the user's files again, as they are when the job starts."""
-    workflow.config_settings.configfiles = [pointer_to(plan_file, plan_file.parent)]
+    workflow.config_settings.configfiles = [write_plan_pointer(plan_file, plan_file.parent)]
 
 
 def slurm_job_name(workflow: Any) -> str | None:
@@ -118,7 +118,7 @@ def notice_vanished_jobs(workflow: Any) -> None:
         for job in active:
             if str(job.external_jobid) not in gone:
                 yield job
-            elif all(shows_up(Path(marker), 0) for marker in job.job.output):
+            elif all(wait_for_file(Path(marker), 0) for marker in job.job.output):
                 executor.report_job_success(job)
             else:
                 executor.report_job_error(job, msg="The job has left Slurm's queue. ")
@@ -126,7 +126,7 @@ def notice_vanished_jobs(workflow: Any) -> None:
     executor.check_active_jobs = check_active_jobs
 
 
-def poll_on_news(workflow: Any, news: Callable[[], object]) -> None:
+def poll_early_on_change(workflow: Any, news: Callable[[], object]) -> None:
     """The Slurm plugin asks ever more rarely, down to every three minutes, which is kind to the
     scheduler. This lets it ask a few times more when `news` changes, so nobody waits that long."""
     executor, known, eager = workflow.scheduler._executor, news(), 0

@@ -7,7 +7,7 @@ from nodewise.analysis.lm_eval_scores import read_scores
 from nodewise.analysis.report.run import evaluation_rows
 from nodewise.analysis.report.scaling import scaling_of
 from nodewise.analysis.report.sweep import sweep_verdict
-from nodewise.analysis.report.tasks import conditions, headlines, score_rows
+from nodewise.analysis.report.tasks import score_conditions, score_rows, top_level_scores
 from nodewise.analysis.report.text import table
 from nodewise.core.config import loader
 from nodewise.core.config.schema import KEYS, effect_of
@@ -55,8 +55,8 @@ def run_summary(plan: Plan) -> str:
         heading = f"\nOn {metrics['trained']['samples']} validation samples:"
         evaluated = [heading, *table(evaluation_rows(metrics))]
     if plan.harness and (scores := read_scores(plan.folder)):
-        main = headlines(scores)
-        evaluated += ["", *conditions(scores), *(table(score_rows(main)) if main else ())]
+        main = top_level_scores(scores)
+        evaluated += ["", *score_conditions(scores), *(table(score_rows(main)) if main else ())]
     return "\n".join(
         [
             *evaluated,

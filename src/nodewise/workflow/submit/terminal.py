@@ -16,7 +16,7 @@ from nodewise.workflow.submit.stopping import cancel_waiting_jobs
 _LOOK_EVERY_S, _ASK_SLURM_EVERY_S = 0.3, 3
 
 
-def write_to_log(run: RunFolder) -> None:
+def redirect_output_to_log(run: RunFolder) -> None:
     run.logs.mkdir(parents=True, exist_ok=True)
     with open(os.devnull) as nothing, run.controller_log.open("a") as log:
         for file, number in ((nothing, 0), (log, 1), (log, 2)):
@@ -24,9 +24,9 @@ def write_to_log(run: RunFolder) -> None:
 
 
 @contextlib.contextmanager
-def minding_the_terminal(run: RunFolder, submission: Submission) -> Iterator[None]:
+def handle_terminal_signals(run: RunFolder, submission: Submission) -> Iterator[None]:
     def hang_up(*_: object) -> None:
-        write_to_log(run)
+        redirect_output_to_log(run)
         submission.is_detached = True
         submission.save(run)
 

@@ -7,7 +7,7 @@ from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.sweeps.search import Search
 from nodewise.workflow.sweeps.shortlist import Shortlist
 from nodewise.workflow.sweeps.trial import TrialRun
-from nodewise.workflow.sweeps.trial_store import Ledger
+from nodewise.workflow.sweeps.trial_store import TrialStore
 
 # Shares of the best throughput: below the one a trial is pruned, and above the other it may lead.
 _PRUNED_BELOW, _LEADS_ABOVE = 0.7, 0.9
@@ -17,29 +17,29 @@ _PLANNED = 4
 
 
 def run_trials(job: Job) -> None:
-    ledger = Ledger(job.plan, job.name)
-    with ledger.at_work(job.note):
-        sweep = _Sweep(job, ledger)
+    store = TrialStore(job.plan, job.name)
+    with store.running_trials(job.note):
+        sweep = _Sweep(job, store)
         sweep.search()
         if job.plan.run.config.sweep.only_times:
             sweep.confirm_leaders()
 
 
 class _Sweep:
-    def __init__(self, job: Job, ledger: Ledger) -> None:
+    def __init__(self, job: Job, store: TrialStore) -> None:
         assert job.plan.sweep is not None
-        self._job, self._ledger, self._spec = job, ledger, job.plan.sweep
+        self._job, self._store, self._spec = job, store, job.plan.sweep
         self._settings, self._shortlist = job.plan.run.config.sweep, Shortlist(self._spec)
 
     def search(self) -> None:
         while True:
-            with self._ledger.turn() as (study, trials):
+            with self._store.transaction() as (study, trials):
                 trial = self._next(study, trials)
                 study.too_large, ranking = self._shortlist.too_large, study.ranking(trials)
             if trial is None:
                 return
             if self._job.cause:
-                raise self._job.cut_short()
+                raise self._job.interruption()
             if study.only_times:
                 best = next((each.value for each in ranking if not each.is_tight), None)
                 self._runner(trial).time(_PRUNED_BELOW * (best or 0))
@@ -47,12 +47,12 @@ class _Sweep:
                 self._runner(trial).train(study.objectives)
             self._shortlist.update()
             trial.is_tight = study.only_times and self._shortlist.is_tight(trial.point)
-            trial.save(self._ledger.folder)
+            trial.save(self._store.folder)
 
     def confirm_leaders(self) -> None:
         """Until the first places are held by trials measured twice, or one is far ahead."""
         for _ in range(_MOST_REPEATS):
-            with self._ledger.turn() as (study, trials):
+            with self._store.transaction() as (study, trials):
                 first = study.ranking(trials)[:_LEADERS]
                 close = [t for t in first if (t.value or 0) >= _LEADS_ABOVE * (first[0].value or 0)]
                 unsure = [trial for trial in close if len(trial.measurements) < 2]
@@ -61,16 +61,16 @@ class _Sweep:
             self._runner(unsure[0]).time_again()
 
     def _runner(self, trial: Trial) -> TrialRun:
-        return TrialRun(self._job, self._ledger.folder, trial, self._spec.run_at(trial.point))
+        return TrialRun(self._job, self._store.folder, trial, self._spec.run_at(trial.point))
 
     def _next(self, study: Study, trials: list[Trial]) -> Trial | None:
-        ledger, settings, shortlist = self._ledger, self._settings, self._shortlist
+        store, settings, shortlist = self._store, self._settings, self._shortlist
         search = Search(
-            self._spec, ledger.folder.journal, study, trials, self._job.plan.run.config.seed
+            self._spec, store.folder.journal, study, trials, self._job.plan.run.config.seed
         )
         if waiting := next((trial for trial in trials if trial.state == "WAITING"), None):
-            return ledger.take(waiting)
-        tried = ledger.tried(trials)
+            return store.take(waiting)
+        tried = store.tried(trials)
         # The leaders' second launches are kept in hand, once there are two to tell apart.
         launches = 1 + _LEADERS * (study.only_times and len(study.ranking(trials)) >= _LEADERS)
         if len(tried) >= settings.trials or not self._can_afford(study, trials, launches):
@@ -81,10 +81,10 @@ class _Sweep:
         )
         if proposal is None:
             return None
-        trial = ledger.add(trials, proposal[1], proposal[0])
+        trial = store.add(trials, proposal[1], proposal[0])
         if shortlist.can_predict:
-            trial.expect(shortlist.scenario_at(trial.point))
-        trial.save(ledger.folder)
+            trial.record_prediction(shortlist.scenario_at(trial.point))
+        trial.save(store.folder)
         return trial
 
     def _can_afford(self, study: Study, trials: list[Trial], launches: int) -> bool:

@@ -11,17 +11,17 @@ from nodewise.analysis.estimate.run_setup import UNTIMED_STEPS, record_setup
 from nodewise.analysis.study_records import DIVERGED, OUT_OF_MEMORY, Trial
 from nodewise.cluster.failures import LaunchFailed
 from nodewise.cluster.launch import launch
-from nodewise.cluster.launchers.copy_back import gather_leftovers
+from nodewise.cluster.launchers.copy_back import copy_back_leftovers
 from nodewise.core.config.loader import with_values
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import TrainTask
-from nodewise.core.storage.files import last_lines, read_json, read_lines, shows_up
+from nodewise.core.storage.files import last_lines, read_json, read_lines, wait_for_file
 from nodewise.core.storage.run_folder import RunFolder, StudyFolder
-from nodewise.engines.registry import handed_over
+from nodewise.engines.registry import with_engine_command
 from nodewise.errors import UserError
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs.job import Job
-from nodewise.workflow.jobs.prepare_run import claim
+from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.identity import total_steps
 
@@ -38,7 +38,7 @@ class _TooSlow(Exception):
 class TrialRun:
     def __init__(self, job: Job, folder: StudyFolder, trial: Trial, run: RunSpec) -> None:
         self._job, self._folder, self._trial = job, folder, trial
-        self._run = run.model_copy(update={"folder": trial.place(folder).root})
+        self._run = run.model_copy(update={"folder": trial.run_folder(folder).root})
 
     def time(self, floor: float = 0) -> None:
         """A few steps. It is pruned if none of them makes `floor` tokens a second."""
@@ -79,7 +79,7 @@ class TrialRun:
             yield
         except LaunchFailed as error:
             if job.cause:
-                raise job.cut_short() from None
+                raise job.interruption() from None
             if error.failure.kind in ("user", "missing"):
                 raise
             trial.state, trial.reason = "FAIL", _REASONS.get(error.failure.kind, str(error))
@@ -118,8 +118,8 @@ class TrialRun:
             run = run.model_copy(
                 update={"config": with_values(run.config, {"eval.max_new_tokens": 0})}
             )
-        gather_leftovers(run)
-        task = claim(run).task
+        copy_back_leftovers(run)
+        task = prepare_run(run).task
         is_evaluated = any(name.startswith("eval/") for name in objectives)
         wanted = [model for model in task.evaluate if model == "trained" and is_evaluated]
         self._job.saves = True
@@ -129,7 +129,7 @@ class TrialRun:
             self._job.has_progressed |= last_whole_step(own.checkpoints) > task.done
         self._require(own, task.steps)
         if is_evaluated:
-            shows_up(own.evaluation("trained"), _VISIBLE_S)
+            wait_for_file(own.evaluation("trained"), _VISIBLE_S)
 
     def _launch(self, task: TrainTask, watch: Callable[[], None] = lambda: None) -> None:
         job, trial, own = self._job, self._trial, RunFolder(task.run.folder)
@@ -151,11 +151,15 @@ class TrialRun:
 
         record_setup(task.run, task.done)
         steps, doing = task.stop_after or task.steps, f"trial {trial.number}"
-        job.board.post(Status(doing=doing, metrics=own.metrics, after=task.done, steps=steps))
+        job.status.post(Status(doing=doing, metrics=own.metrics, after=task.done, steps=steps))
         job.on_tick = on_tick
         try:
             launch(
-                handed_over(task), task.run.config.cluster, job.plan.places, own.logs / "train", job
+                with_engine_command(task),
+                task.run.config.cluster,
+                job.plan.launch_paths,
+                own.logs / "train",
+                job,
             )
         finally:
             job.on_tick = lambda: None
@@ -164,7 +168,7 @@ class TrialRun:
     def _require(self, own: RunFolder, steps: int) -> None:
         """Ranks that were asked to stop end without an error, and before their last step."""
         if len(read_lines(own.metrics)) < steps:
-            raise self._job.cut_short()
+            raise self._job.interruption()
 
     def _read(self, own: RunFolder, objectives: list[str]) -> None:
         trial, steps = self._trial, read_lines(own.metrics)

@@ -29,14 +29,14 @@ from nodewise.workflow.plan.plan import Plan
 _FINAL = (OUT_OF_MEMORY, DIVERGED)
 
 
-class Ledger:
+class TrialStore:
     def __init__(self, plan: Plan, worker: str) -> None:
         self._plan, self._worker, self._submission = plan, worker, plan.submission.name
         self._stage = "scale" if plan.scale else "sweep"
         self.folder = plan.folder.study_of(self._stage)
 
     @contextlib.contextmanager
-    def at_work(self, note: Callable[[str], None]) -> Iterator[None]:
+    def running_trials(self, note: Callable[[str], None]) -> Iterator[None]:
         self._open(note)
         try:
             yield
@@ -67,7 +67,7 @@ class Ledger:
         self.abandon(lambda trial: trial.submission != self._submission or self._owns(trial))
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[tuple[Study, list[Trial]]]:
+    def transaction(self) -> Iterator[tuple[Study, list[Trial]]]:
         """No other job changes the study meanwhile. A trial that is changed must be saved."""
         with self._lock():
             study, trials = (
@@ -104,7 +104,7 @@ class Ledger:
         ]
 
     def abandon(self, is_dead: Callable[[Trial], bool], has_failed: bool = False) -> None:
-        with self.turn() as (study, trials):
+        with self.transaction() as (study, trials):
             for trial in trials:
                 if trial.state == "RUNNING" and is_dead(trial):
                     trial.interrupt(study)
@@ -114,7 +114,7 @@ class Ledger:
 
     def conclude(self) -> None:
         """Call it once no job is at work."""
-        with self.turn() as (study, trials):
+        with self.transaction() as (study, trials):
             study.status = "finished" if study.ranking(trials) else "failed"
         if study.status == "failed":
             cause = f"The last: {trials[-1].reason}" if trials else "No point tried was valid."
@@ -134,17 +134,15 @@ def has_points_to_retry(folder: StudyFolder) -> bool:
     )
 
 
-def close_after_kill(plan: Plan) -> None:
+def close_abandoned_study(plan: Plan) -> None:
     """For the controlling process as it ends: a job that was killed has closed nothing."""
-    ledger = Ledger(plan, "")
+    store = TrialStore(plan, "")
     with contextlib.suppress(NodewiseError, OSError):
-        study = study_records.read_study(ledger.folder) if plan.scale or plan.sweep else None
-        is_open = any(
-            trial.state == "RUNNING" for trial in study_records.read_trials(ledger.folder)
-        )
+        study = study_records.read_study(store.folder) if plan.scale or plan.sweep else None
+        is_open = any(trial.state == "RUNNING" for trial in study_records.read_trials(store.folder))
         if study is None or not (study.status == "running" or is_open):
             return
         jobs = liveness.slurm_jobs(liveness.last_submission(plan.folder))
         is_led = not plan.on_slurm and liveness.has_leader(plan.folder)
         if not is_led and all(job.state == "COMPLETING" for job in jobs):
-            ledger.abandon(lambda _: True, has_failed=True)
+            store.abandon(lambda _: True, has_failed=True)
