@@ -24,17 +24,18 @@ class Trial(BaseModel):
     number: int
     point: Point
     state: Literal["WAITING", "RUNNING", "COMPLETE", "PRUNED", "FAIL"] = "RUNNING"
-    # By objective. Throughput is the mean of `measurements`, one for each launch.
+    # The value of each objective. Throughput is the mean of `measurements`, one for each launch.
     values: dict[str, float] = {}
     measurements: list[float] = []
     memory_gb: float | None = None
     predicted_throughput: float | None = None
     predicted_memory_gb: float | None = None
-    # Its few steps fitted, but a step with the longest samples is predicted not to.
+    # The trial's few steps fitted in memory, but a step with the longest samples is predicted not
+    # to.
     is_tight: bool = False
     reason: str = ""
     device_seconds: float = 0
-    # The command and the job of it that ran the trial last, and Optuna's number for it.
+    # The command and the job that ran the trial last, and Optuna's number for the trial.
     submission: str = ""
     worker: str = ""
     asked: int | None = None
@@ -48,7 +49,10 @@ class Trial(BaseModel):
         return self.state in ("WAITING", "RUNNING")
 
     def record_prediction(self, scenario: Scenario) -> None:
-        """A CPU rank's memory is mostly the interpreter's, which the planner does not count."""
+        """Stores the planner's prediction.
+
+        It leaves out a CPU rank's memory, most of it Python's.
+        """
         found = predict(scenario)
         self.predicted_throughput = found.tokens_per_s
         self.predicted_memory_gb = None if scenario.hardware.is_cpu else found.memory.total
@@ -63,7 +67,7 @@ class Trial(BaseModel):
         write_json(self.record(folder), self.model_dump())
 
     def interrupt(self, study: "Study") -> None:
-        """A trial that trains to its end has checkpoints, and waits to be taken up again."""
+        """Fails a timing trial. One that trains to its end has checkpoints, and waits to resume."""
         self.state, self.reason = "FAIL" if study.only_times else "WAITING", INTERRUPTED
 
     def __str__(self) -> str:
@@ -79,9 +83,9 @@ class Study(BaseModel):
     objectives: list[str]
     status: Literal["running", "finished", "failed"] = "running"
     best: int | None = None
-    # The command that worked on it last.
+    # The command that worked on the study last.
     submission: str = ""
-    # Points that the planner left out, as too large for the device.
+    # How many points the planner left out, as too large for the device.
     too_large: int = 0
     is_over_budget: bool = False
     # Of a scaling study: the points of `strong` and of `weak`.
@@ -92,7 +96,7 @@ class Study(BaseModel):
         return self.objectives == ["throughput"]
 
     def signed_values(self, trial: Trial) -> tuple[float, ...]:
-        """More is better in each."""
+        """The trial's objectives, with signs such that more is better in each."""
         return tuple(
             trial.values[name] * (1 if maximises(name) else -1) for name in self.objectives
         )
@@ -104,7 +108,7 @@ class Study(BaseModel):
         return sorted(safe or complete, key=self.signed_values, reverse=True)
 
     def pareto_front(self, trials: list[Trial]) -> list[Trial]:
-        """Those that no other trial beats in one objective without losing in another."""
+        """The trials that no other beats in one objective without losing in another."""
         front: list[Trial] = []
         for trial in self.ranking(trials):
             own, others = self.signed_values(trial), map(self.signed_values, front)

@@ -18,7 +18,7 @@ from nodewise.models.resolve import resolve_architecture
 def show_import(
     script: Path, arguments: Sequence[str], variables: Sequence[str], engine: str, as_json: bool
 ) -> None:
-    """The config goes to the output and all else beside it, so that `> config.yaml` works."""
+    """Prints the config to stdout and all else to stderr, so that `> config.yaml` works."""
     if wrong := [text for text in variables if "=" not in text]:
         raise UserError(f"--var {wrong[0]}: expected NAME=value.")
     given = dict(text.split("=", 1) for text in variables)

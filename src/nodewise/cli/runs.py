@@ -15,11 +15,11 @@ from nodewise.workflow.submit.progress import describe
 
 
 def show_status(name: str | None, results: Path) -> None:
-    runs = [find_run(name, results)] if name else _all(results)
+    runs = [find_run(name, results)] if name else _all_runs(results)
     if not runs:
         print(f"There are no runs in {results.absolute()}.")
     for run in runs:
-        text = _state(run)
+        text = _describe_state(run)
         width = max(len(each.root.name) for each in runs)
         print(f"{run.root.name:{width}}  {text if name else text.splitlines()[0]}")
 
@@ -34,12 +34,12 @@ def stop_run(name: str, results: Path, now: bool) -> None:
     )
 
 
-def _all(results: Path) -> list[RunFolder]:
+def _all_runs(results: Path) -> list[RunFolder]:
     return [run for run in map(RunFolder, sorted(results.glob("*"))) if run.submitted.exists()]
 
 
 def find_run(name: str, results: Path) -> RunFolder:
-    """By its name, its folder or its config file."""
+    """Finds a run by its name, its folder or its config file."""
     for run in (RunFolder(results / name), RunFolder(Path(name).expanduser())):
         if run.submitted.exists():
             return RunFolder(run.root.resolve())
@@ -48,11 +48,11 @@ def find_run(name: str, results: Path) -> RunFolder:
         results, name = config.results_dir, config.name
         if (run := RunFolder(results / name)).submitted.exists():
             return run
-    hint = did_you_mean(name, [run.root.name for run in _all(results)])
+    hint = did_you_mean(name, [run.root.name for run in _all_runs(results)])
     raise UserError(f"there is no run {name} in {results.absolute()}.{hint or ' Give its folder.'}")
 
 
-def _state(run: RunFolder) -> str:
+def _describe_state(run: RunFolder) -> str:
     submission = liveness.last_submission(run)
     assert submission is not None
     jobs, statuses = liveness.slurm_jobs(submission), read_statuses(submission.folder)

@@ -60,11 +60,11 @@ def run_workflow(
 
 def _detach(run: RunFolder) -> None:
     """Returns in a child that has no terminal. The parent exits once that has started the run."""
-    hears, says = os.pipe()
+    read_end, write_end = os.pipe()
     sys.stdout.flush()
     if os.fork():
-        os.close(says)
-        if not os.read(hears, 1):
+        os.close(write_end)
+        if not os.read(read_end, 1):
             raise NodewiseError(f"the run did not start.\nLog: {run.controller_log}")
         print(f"Started. The same command without --detach follows it.\nLog: {run.controller_log}")
         raise SystemExit(0)
@@ -72,7 +72,7 @@ def _detach(run: RunFolder) -> None:
     redirect_output_to_log(run)
 
     def tell_parent() -> None:
-        os.write(says, b".")
+        os.write(write_end, b".")
 
     Controller.on_start = tell_parent
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Accelerator(NamedTuple):
-    # Slurm's name for it.
+    # The device's GRES name in Slurm.
     gres: str | None
     visible_devices: str
     backend: str

@@ -1,4 +1,4 @@
-"""Decides what the cluster's `auto` settings stand for, here."""
+"""Resolves the cluster's `auto` settings for this site."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from nodewise.core.config.sections.cluster import Cluster
 from nodewise.errors import UserError
 
 # Prints the kind of accelerator that a host has. Hygon's driver passes for AMD's, so it goes first.
-_LOOK = """if nvidia-smi -L 2>/dev/null | grep -q '^GPU '; then printf cuda
+_DETECT_ACCELERATOR = """if nvidia-smi -L 2>/dev/null | grep -q '^GPU '; then printf cuda
 elif [ -e /dev/mkfd ]; then printf dcu
 elif [ -e /dev/davinci_manager ]; then printf npu
 elif [ -e /dev/kfd ] && command -v rocm-smi >/dev/null; then printf rocm
@@ -24,7 +24,9 @@ else printf cpu; fi"""
 def local_accelerator() -> str:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "cpu"
-    return subprocess.run(["sh", "-c", _LOOK], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        ["sh", "-c", _DETECT_ACCELERATOR], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def resolve_cluster(
@@ -40,7 +42,7 @@ def resolve_cluster(
     if accelerator == "auto" and on_slurm:
         found = _scheduled_accelerator(given, partition)
     elif accelerator == "auto" and launcher == "ssh" and not dry_run:
-        found = RemoteHost(given.hosts[0], given.ssh_args).run_shell(_LOOK)
+        found = RemoteHost(given.hosts[0], given.ssh_args).run_shell(_DETECT_ACCELERATOR)
     elif accelerator == "auto":
         found = local_accelerator()
     if python and "/" in python:

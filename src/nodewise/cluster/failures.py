@@ -70,7 +70,7 @@ def from_exception(error: BaseException) -> Failure:
 
 
 def from_exit(status: int, rank: int, last_output: str) -> Failure:
-    """For a rank that died without saying why."""
+    """The failure of a rank that died without reporting one."""
     how = f"killed by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
     kind = _kind_in(last_output) or ("fault" if status < 0 else "error")
     return Failure(

@@ -38,7 +38,7 @@ def launch(
     logs: Path,
     callbacks: LaunchCallbacks | None = None,
 ) -> None:
-    """Each node's log is `logs` with its number added."""
+    """Runs the task to its end. Each node's log is `logs` with `-node<N>.log` added."""
     secrets = Secrets(cluster.env, cluster.setup)
     try:
         _launch(task, cluster, paths, logs, callbacks or LaunchCallbacks(), secrets)
@@ -50,9 +50,9 @@ def launch(
 def launch_on_local_cpu(
     task: Task, cluster: Cluster, paths: LaunchPaths, logs: Path, callbacks: LaunchCallbacks
 ) -> None:
-    """As one CPU rank, on this host."""
+    """Runs the task as one CPU rank on this host."""
     alone = {"nodes": 1, "devices_per_node": 1, "cpus_per_node": None}
-    # The hosts' environment need not exist here.
+    # The Python environment of the SSH hosts need not exist on this host.
     uses_ours = cluster.hosts and importlib.util.find_spec("torch")
     here: dict[str, object] = (
         {"python": sys.executable, "setup": [], "image": None} if uses_ours else {}
@@ -80,7 +80,7 @@ def _launch(
     stand_ins = launcher.prepare(task, [paths.code, script])
     nodes = Nodes(launcher.hosts, logs, secrets, callbacks.tick)
     try:
-        _join(launcher, script, nodes)
+        _wait_for_nodes(launcher, script, nodes)
         preflight = run_preflight(nodes, task, cluster, launcher.is_one_host or cluster.nodes == 1)
         if task.kind in ("train", "doctor"):
             write_json(task.output / "preflight.json", preflight.record())
@@ -105,12 +105,12 @@ def _launch(
     launcher.finish_copy_back()
 
 
-def _join(launcher: Launcher, script: Path, nodes: Nodes) -> None:
-    links, seconds = launcher.start(script), launcher.cluster.join_timeout
+def _wait_for_nodes(launcher: Launcher, script: Path, nodes: Nodes) -> None:
+    channels, seconds = launcher.start(script), launcher.cluster.join_timeout
     nodes.silence = min(nodes.silence, launcher.cluster.hang_timeout)
     while absent := [node for node in range(len(nodes.hosts)) if node not in nodes.last_heard]:
-        while link := next(links, None):
-            nodes.add(link)
+        while channel := next(channels, None):
+            nodes.add(channel)
         list(nodes.poll())
         if nodes.clock > seconds:
             others = f", nor have {len(absent) - 1} more" if absent[1:] else ""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class LaunchPaths:
-    # Holds the copy of this package that the ranks import.
+    # The folder with the copy of this package that the ranks import.
     code: Path
     cache: Path
     # Each launch gets a folder in here.

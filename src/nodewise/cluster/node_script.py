@@ -15,9 +15,9 @@ _IMAGE_OPTIONS = {"cuda": ["--nv"], "rocm": ["--rocm"], "dcu": ["--rocm"]}
 
 
 def node_script(cluster: Cluster, paths: LaunchPaths, folder: Path, needed: list[Path]) -> str:
-    """The node's number is the script's argument, or else Slurm's number for the task.
+    """The script's text. `needed` are the folders that the ranks use.
 
-    `needed` are the folders that the ranks use.
+    The script takes the node's number from its argument, or else from SLURM_PROCID.
     """
     quote = shlex.quote
 
@@ -29,7 +29,7 @@ def node_script(cluster: Cluster, paths: LaunchPaths, folder: Path, needed: list
     if cluster.accelerator == "cpu":
         variables[ACCELERATORS["cpu"].visible_devices] = ""
     program, hint = str(cluster.python), "Set cluster.python."
-    # Added last, so that the PYTHONPATH of an image is kept too.
+    # PYTHONPATH is extended last, inside any image, so that the image's own is kept too.
     with_code = ["/bin/sh", "-c", 'PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}" exec "$@"']
     command = [*with_code, str(paths.code), program, "-P", "-m", entry_points.AGENT, str(folder)]
     if cluster.image:
@@ -74,6 +74,9 @@ def node_script(cluster: Cluster, paths: LaunchPaths, folder: Path, needed: list
 
 
 def _mount(path: Path) -> str:
-    """A line of CSV. `--bind` would drop spaces beside a comma or a colon."""
+    """The CSV value of Apptainer's `--mount`.
+
+    `--bind` would drop spaces beside a comma or a colon.
+    """
     escaped = str(path).replace('"', '""')
     return f'type=bind,"source={escaped}","destination={escaped}"'

@@ -1,4 +1,4 @@
-"""The leader's end of the wire: it hears all nodes, keeps their logs, and notices a silent one."""
+"""The leader's connection to the node agents: messages, each node's log, and heartbeats."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ from nodewise.core.config.secrets import Secrets
 from nodewise.errors import UserError
 
 _LABEL = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
-# What srun itself says of a task that has died, and of a node that has.
+# The errors that srun prints when a task has died, and when a node has.
 _SRUN_LOST = re.compile(r"srun: error: (?:\S+: tasks? (\d+)\S*: |Node failure on (\S+))")
 _TICK_S = 0.05
 
@@ -31,10 +31,11 @@ class Nodes:
     ) -> None:
         """`tick` is called several times a second, for as long as the leader waits."""
         self.hosts, self._logs, self._secrets, self._tick = list(hosts), logs, secrets, tick
-        self._links: list[tuple[Channel, queue.SimpleQueue[str | None]]] = []
+        self._channels: list[tuple[Channel, queue.SimpleQueue[str | None]]] = []
         self._inbox: queue.SimpleQueue[tuple[int | None, Message]] = queue.SimpleQueue()
         self._tails = [collections.deque[str](maxlen=6) for _ in hosts]
-        # Seconds that this process has been awake: a job that is suspended has not hung.
+        # `clock` counts only the seconds that this process was awake, so that a suspended job is
+        # not taken for a hung one.
         self.clock, self._last_tick, self._last_beat = 0.0, time.monotonic(), 0.0
         self.last_heard: dict[int, float] = {}
         self.ended: set[int] = set()
@@ -43,21 +44,21 @@ class Nodes:
     def log_of(self, node: int) -> Path:
         return Path(f"{self._logs}-node{node}.log")
 
-    def add(self, link: Channel) -> None:
+    def add(self, channel: Channel) -> None:
         outbox = queue.SimpleQueue[str | None]()
-        self._links.append((link, outbox))
-        threading.Thread(target=self._read, args=(link,), daemon=True).start()
+        self._channels.append((channel, outbox))
+        threading.Thread(target=self._read, args=(channel,), daemon=True).start()
         # A frozen node must not hold up the leader's writes.
-        threading.Thread(target=_write, args=(link, outbox), daemon=True).start()
+        threading.Thread(target=_write, args=(channel, outbox), daemon=True).start()
 
     def broadcast(self, kind: str, **fields: object) -> None:
-        """All nodes get every message, since srun has one input for them all."""
+        """Sends a message to every node. srun has one input for them all, so none is addressed."""
         text = protocol.encode({"kind": kind, **fields})
-        for _, outbox in self._links:
+        for _, outbox in self._channels:
             outbox.put(text)
 
     def poll(self) -> Iterator[tuple[int, Message]]:
-        """What has come in, after a short wait. Raises if a node is gone."""
+        """Waits briefly, and yields the messages that have arrived. Raises if a node is gone."""
         time.sleep(_TICK_S)
         now = time.monotonic()
         self.clock, self._last_tick = self.clock + min(1, now - self._last_tick), now
@@ -68,8 +69,8 @@ class Nodes:
         while not self._inbox.empty():
             node, message = self._inbox.get()
             if message["kind"] == "gone":
-                self._mourn(node, message["text"])
-            elif node is not None and self._is_news(node, message):
+                self._raise_node_lost(node, message["text"])
+            elif node is not None and self._record_message(node, message):
                 yield node, message
         for node, last in self.last_heard.items():
             if node not in self.ended and self.clock - last > self.silence:
@@ -81,12 +82,12 @@ class Nodes:
 
     def close(self) -> None:
         self.broadcast("end")
-        for _, outbox in self._links:
+        for _, outbox in self._channels:
             outbox.put(None)
         with ThreadPoolExecutor(64) as threads:
-            list(threads.map(lambda pair: pair[0].end(), self._links))
+            list(threads.map(lambda pair: pair[0].end(), self._channels))
 
-    def _is_news(self, node: int, message: Message) -> bool:
+    def _record_message(self, node: int, message: Message) -> bool:
         if message["kind"] == "refusal":
             text = f"cannot start on {self.hosts[node]}: {message['text']}"
             raise UserError(f"{text}\nLog: {self.log_of(node)}")
@@ -97,27 +98,27 @@ class Nodes:
             self.ended.add(node)
         return True
 
-    def _mourn(self, node: int | None, text: str) -> None:
+    def _raise_node_lost(self, node: int | None, text: str) -> None:
         living = set(range(len(self.hosts))) - self.ended
         gone = sorted(living if node is None else living & {node})
         if gone:
             node = min(gone, key=lambda node: self.last_heard.get(node, -1))
-            said = "\n".join([*self._tails[node], text]).strip()
-            last = f". Its last output:\n{said}" if said else ""
+            output = "\n".join([*self._tails[node], text]).strip()
+            last = f". Its last output:\n{output}" if output else ""
             if node in self.last_heard:
                 raise self.failed(node, "lost", f"its agent has ended{last}")
             raise self.failed(node, "missing", f"it ended before it had joined{last}")
 
-    def _read(self, link: Channel) -> None:
+    def _read(self, channel: Channel) -> None:
         decoders: dict[int, protocol.Decoder] = collections.defaultdict(protocol.Decoder)
         from_srun, files = "", dict[int, IO[bytes]]()
         with contextlib.suppress(OSError, ValueError):
-            for raw in link.receive:
-                node, line = link.node, raw.decode(errors="replace").removesuffix("\n")
+            for raw in channel.receive:
+                node, line = channel.node, raw.decode(errors="replace").removesuffix("\n")
                 if node is None and (labelled := _LABEL.fullmatch(line)):
                     node, line = int(labelled[1]), labelled[2]
                 if node is None:
-                    self._hear_srun(from_srun := self._secrets.hide(line))
+                    self._read_srun_line(from_srun := self._secrets.hide(line))
                 elif (message := decoders[node].feed(line)) and message["kind"] == "log":
                     self._log(node, self._secrets.hide(message["text"]), files)
                 elif message:
@@ -125,9 +126,9 @@ class Nodes:
         for file in files.values():
             with contextlib.suppress(OSError):
                 file.close()
-        self._inbox.put((link.node, {"kind": "gone", "text": from_srun}))
+        self._inbox.put((channel.node, {"kind": "gone", "text": from_srun}))
 
-    def _hear_srun(self, line: str) -> None:
+    def _read_srun_line(self, line: str) -> None:
         print(line, file=sys.stderr)
         if (lost := _SRUN_LOST.match(line)) and (lost[1] or lost[2] in self.hosts):
             node = int(lost[1]) if lost[1] else self.hosts.index(lost[2])
@@ -135,9 +136,10 @@ class Nodes:
 
     def _log(self, node: int, text: str, files: dict[int, IO[bytes]]) -> None:
         self._tails[node].append(text)
-        # On a full disk the ranks say so themselves.
+        # A full disk is ignored here, since the ranks report it themselves.
         with contextlib.suppress(OSError):
-            # Kept open: on NFS, closing it after each line would hold up the beats behind a burst.
+            # The file stays open: on NFS, closing it after each line would delay the heartbeats
+            # that follow a burst of output.
             if node not in files:
                 files[node] = self.log_of(node).open("ab", buffering=0)
             files[node].write(f"{text}\n".encode(errors="replace"))
@@ -145,8 +147,8 @@ class Nodes:
             self.last_heard[node] = self.clock
 
 
-def _write(link: Channel, outbox: queue.SimpleQueue[str | None]) -> None:
-    with contextlib.suppress(OSError, ValueError), link.send:
+def _write(channel: Channel, outbox: queue.SimpleQueue[str | None]) -> None:
+    with contextlib.suppress(OSError, ValueError), channel.send:
         while text := outbox.get():
-            link.send.write(text.encode())
-            link.send.flush()
+            channel.send.write(text.encode())
+            channel.send.flush()

@@ -1,4 +1,4 @@
-"""Watches running ranks until all have ended, one has failed, or none gets any further."""
+"""Watches running ranks until all have ended, one has failed, or they hang."""
 
 from collections.abc import Callable
 
@@ -8,31 +8,34 @@ from nodewise.cluster.nodes import Nodes
 from nodewise.cluster.watchdog import RankStack
 from nodewise.core.config.sections.cluster import Cluster
 
-_GATHER_EVERY_S = 3
-# How long the real cause may take to arrive after one of its echoes, and the ranks' stacks.
+_COPY_BACK_EVERY_S = 3
+# How long to wait for the real cause after an `echo` failure, and for the ranks' stack traces.
 _ECHO_S, _STACKS_S = 3, 3
 
 
 class LaunchCallbacks:
-    """Whoever a launch answers to. This one has no wishes."""
+    """How a launch reports to its caller, and how the caller stops it.
+
+    These defaults do nothing.
+    """
 
     wants_save = False
 
     def tick(self) -> None:
-        """May raise, to end the launch at once."""
+        """Is called several times a second. It may raise, to end the launch at once."""
 
     def note(self, text: str) -> None:
-        """For the user."""
+        """Shows a line to the user."""
 
     def signalled(self) -> None:
-        """A node has been told that its time is nearly up."""
+        """Is called when a node gets SIGTERM or SIGUSR1, which say that its time is nearly up."""
 
 
 def supervise(
-    nodes: Nodes, cluster: Cluster, callbacks: LaunchCallbacks, gather: Callable[[], None]
+    nodes: Nodes, cluster: Cluster, callbacks: LaunchCallbacks, copy_back: Callable[[], None]
 ) -> None:
     failures: list[Failure] = []
-    progressed = gathered = failed = nodes.clock
+    progressed = copied = failed = nodes.clock
     asked_to_save = False
     while len(nodes.ended) < cluster.nodes and not (failures and nodes.clock > failed + _ECHO_S):
         frozen = 0
@@ -53,21 +56,21 @@ def supervise(
             asked_to_save = True
             nodes.broadcast("save")
         if frozen > nodes.silence:
-            raise _hung(nodes, f"it has been frozen for {frozen:.0f} s")
+            raise _hang_error(nodes, f"it has been frozen for {frozen:.0f} s")
         if nodes.clock - progressed > cluster.hang_timeout:
             text = (
                 f"no rank has made progress for {cluster.hang_timeout:g} s (cluster.hang_timeout)"
             )
-            raise _hung(nodes, text)
-        if nodes.clock - gathered > _GATHER_EVERY_S:
-            gathered = nodes.clock
-            gather()
+            raise _hang_error(nodes, text)
+        if nodes.clock - copied > _COPY_BACK_EVERY_S:
+            copied = nodes.clock
+            copy_back()
     if failures:
         cause = first_cause(failures)
         raise LaunchFailed(cause, nodes.log_of(cause.node))
 
 
-def _hung(nodes: Nodes, text: str) -> LaunchFailed:
+def _hang_error(nodes: Nodes, text: str) -> LaunchFailed:
     nodes.broadcast("stacks")
     ranks: dict[int, RankStack] = {}
     awaited, deadline = set(nodes.last_heard) - nodes.ended, nodes.clock + _STACKS_S

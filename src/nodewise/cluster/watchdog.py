@@ -1,4 +1,4 @@
-"""Says which rank a hung job waits for, from where each one is."""
+"""Finds the rank that a hung job is waiting for, from the stack trace of each rank."""
 
 import collections
 import re
@@ -15,29 +15,30 @@ _WAITING = ("torch/distributed/", "p2p_communication.py", "in synchronize")
 class RankStack(NamedTuple):
     node: int
     host: str
-    # The dump, or nothing from a process that could not answer.
+    # The `faulthandler` dump. It is empty if the process could not answer.
     stack: str
 
 
 def find_stuck_rank(ranks: Mapping[int, RankStack]) -> tuple[int, str]:
-    """The rank most likely at fault, and where all of them are."""
-    places = collections.defaultdict(list)
+    """The rank most likely at fault, and a text that says where every rank is."""
+    by_location = collections.defaultdict(list)
     for rank, seen in sorted(ranks.items()):
-        places[_place(seen.stack)].append(rank)
-    # Not answering is worst; then being elsewhere than in a collective; then being unlike the rest.
+        by_location[_location(seen.stack)].append(rank)
+    # The first suspect is a rank that does not answer, then one that is not in a collective, and
+    # then one whose location few others share.
     ordered = sorted(
-        places.items(),
+        by_location.items(),
         key=lambda item: (bool(item[0]), any(w in item[0] for w in _WAITING), len(item[1])),
     )
     lines = []
-    for place, numbers in ordered[:6]:
+    for location, numbers in ordered[:6]:
         who = ", ".join(f"rank {rank} on {ranks[rank].host}" for rank in numbers[:4])
         more = f" and {len(numbers) - 4} more" if len(numbers) > 4 else ""
-        lines.append(f"  {who}{more}: {place or 'frozen; it does not answer'}")
+        lines.append(f"  {who}{more}: {location or 'frozen; it does not answer'}")
     return ordered[0][1][0], "\n".join(lines)
 
 
-def _place(stack: str) -> str:
+def _location(stack: str) -> str:
     found = _FRAME.findall(stack.rpartition("most recent call first")[2])
     frames = [f"{_ABOVE_PACKAGE.sub('', file)}:{line} in {name}" for file, line, name in found]
     ours = [frame for frame in frames if frame.startswith("nodewise/")]

@@ -32,7 +32,7 @@ RATES = {"train.lr": {"low": 1e-6, "high": 1, "log": True}}
 def scripted(monkeypatch, values):
     """`speed` takes a config. Returns a function from more keys to a plan, and the launches."""
     runs.prepare(values)
-    monkeypatch.setattr(job_module, "_LOOK_EVERY_S", 0)
+    monkeypatch.setattr(job_module, "_POLL_S", 0)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def scripted(speed=lambda config: 1.0, device=None):

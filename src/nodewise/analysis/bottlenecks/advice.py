@@ -13,8 +13,8 @@ Cause = Literal[
 ]  # fmt: skip
 
 NO_EFFECT = "None."
-_WORTH_A_CHANGE = 0.05
-_THEIR_NAMES = {
+_MIN_GAIN = 0.05
+_FRAMEWORK_KEYS = {
     "verl": {
         "train.global_batch_size": "data.train_batch_size",
         "train.save_every": "trainer.save_freq",
@@ -32,7 +32,7 @@ _THEIR_NAMES = {
 @dataclass(frozen=True)
 class Advice:
     message: str
-    # Config keys. Empty if a log does not show the value that is to change.
+    # The config keys to set. It is empty if a log does not show the value that is to change.
     change: dict[str, Any]
     # The predicted rise in throughput: 0.5 is half as much again.
     gain: float
@@ -43,7 +43,7 @@ class Advice:
 class Finding:
     cause: Cause
     phase: str
-    # Lost in each step.
+    # The seconds that are lost in each step.
     seconds: float
     message: str
     advice: Advice | None = None
@@ -54,12 +54,12 @@ def gain_from(run: Observation, saved: float) -> float:
 
 
 def describe_key(run: Observation, key: str) -> str:
-    theirs = _THEIR_NAMES.get(run.framework, {}).get(key)
+    theirs = _FRAMEWORK_KEYS.get(run.framework, {}).get(key)
     return f"{key} ({theirs} in {run.framework})" if theirs else key
 
 
 def scale_setting(run: Observation, key: str, factor: float) -> tuple[str, dict[str, Any]]:
-    """The words for it, and the change."""
+    """Multiplies a setting by `factor`. Returns the text that says so, and the config change."""
     if not (now := run.settings.get(key)):
         return f"multiply {describe_key(run, key)} by {factor:.3g}", {}
     return f"raise {describe_key(run, key)} from {now} to {round(now * factor)}", {
@@ -78,19 +78,19 @@ def larger_batch(
 
 
 def less_often(run: Observation, key: str, seconds: float) -> Advice:
-    """Until it takes a fiftieth of the time."""
+    """Advises an interval at which the work takes a fiftieth of the time."""
     factor = math.ceil(50 * seconds / run.total_s)
     words, change = scale_setting(run, key, factor)
     return Advice(f"Do it less often: {words}.", change, gain_from(run, seconds * (1 - 1 / factor)))
 
 
 def better_layout(run: Observation, most: float = math.inf) -> Advice | None:
-    """It is credited with saving no more than `most` seconds."""
+    """Advises the planner's best layout, which is credited with at most `most` seconds a step."""
     if run.scenario is None:
         return None
     own, best = predict(run.scenario), every_layout(run.scenario)[0]
     gain = gain_from(run, min(most, run.seconds("step") * (1 - best.step_s / own.step_s)))
-    if not best.fits or gain < _WORTH_A_CHANGE:
+    if not best.fits or gain < _MIN_GAIN:
         return None
     return Advice(f"Change the layout to {best}.", best.changes_from(own.config), gain)
 

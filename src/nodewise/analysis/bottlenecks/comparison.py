@@ -1,4 +1,4 @@
-"""Sets a run against another: what each phase would take if it scaled with the devices."""
+"""Compares two runs: what each phase would take if it scaled perfectly with the devices."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Comparison:
 
     @property
     def _work(self) -> float | None:
-        """Of a step of the last run, in steps of the first."""
+        """The work in a step of the last run, over that in a step of the first."""
         first, last = self.first, self.last
         if first.tokens and last.tokens:
             return last.tokens / first.tokens
@@ -43,7 +43,10 @@ class Comparison:
 
     @property
     def _growth(self) -> float:
-        """Of the batch, to give a device its first share again. Tokens only check it."""
+        """The factor on the batch that gives a device its first share again.
+
+        Tokens only check it.
+        """
         before, after = (
             run.settings.get("train.global_batch_size") for run in (self.first, self.last)
         )
@@ -80,7 +83,7 @@ class Comparison:
             yield "The runs had different devices."
 
     def findings(self, known: list[Finding]) -> Iterator[Finding]:
-        """For the phases whose loss the last run's own `known` findings leave open."""
+        """Findings for the phases whose loss the last run's `known` findings do not explain."""
         for phase in self.last.phases if self.is_alike else ():
             explained = sum(f.seconds for f in known if f.phase == phase and f.cause != "undecided")
             is_open = phase == "gen" or explained < self.lost(phase) / 2
@@ -91,8 +94,9 @@ class Comparison:
         first, last, lost = self.first, self.last, self.lost(phase)
         before, after = first.phases.get(phase, 0), last.phases[phase]
         text = (
-            f"it took {format_seconds(before)} on {first.devices} device(s) and {format_seconds(after)} on"
-            f" {last.devices}, where {format_seconds(self.load * before)} would be ideal"
+            f"it took {format_seconds(before)} on {first.devices} device(s) and"
+            f" {format_seconds(after)} on {last.devices}, where"
+            f" {format_seconds(self.load * before)} would be ideal"
         )
         # With the first run's work again, this phase takes what it did then, and the others grow.
         grown = (last.total_s - after) / self.load + max(before, after)

@@ -1,4 +1,4 @@
-"""The whole answer: the bottleneck, each loss with its cause, and the advice."""
+"""The result of `explain`: the bottleneck, each loss of time with its cause, and the advice."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -11,11 +11,11 @@ from nodewise.analysis.bottlenecks.phases import slow_phases
 from nodewise.analysis.bottlenecks.waiting import wait_findings
 from nodewise.analysis.estimate.layouts import predict
 
-# The gain from which another layout is a finding by itself.
+# Another layout is a finding by itself if it is predicted to gain at least this.
 _LAYOUT_GAIN = 0.2
-_TRUSTED = 1.5
+_MAX_PREDICTION_RATIO = 1.5
 _SCALES_WELL = 0.9
-_WORDS = {
+_PHASE_NAMES = {
     "gen": "generation",
     "wait": "waiting for other ranks",
     "data": "loading data",
@@ -51,7 +51,7 @@ class Explanation:
 
     @property
     def bottleneck(self) -> str:
-        """The phase that loses most; or if none loses much, the longest."""
+        """The phase that loses the most time or, if none loses much, the longest phase."""
         phases = self.run.phases
         worst = max(phases, key=self.lost)
         return (
@@ -62,7 +62,7 @@ class Explanation:
 
     @property
     def advice(self) -> list[tuple[Finding, Advice]]:
-        """Of advice about the same keys, only that for the largest loss."""
+        """The findings' advice. Where several change the same keys, the largest loss's is kept."""
         kept: dict[object, tuple[Finding, Advice]] = {}
         for finding in self.findings:
             if advice := finding.advice:
@@ -89,7 +89,10 @@ class Explanation:
         if comparison and self.efficiency < _SCALES_WELL:
             return f"{opening} The evidence does not decide where that is lost."
         share = run.phases[phase] / run.total_s
-        return f"{opening} No waste of time was found; {share:.0%} of the time is {describe_phase(phase)}."
+        return (
+            f"{opening} No waste of time was found; {share:.0%} of the time is"
+            f" {describe_phase(phase)}."
+        )
 
     def sentences(self) -> Iterator[str]:
         for finding in self.findings:
@@ -122,14 +125,14 @@ class Explanation:
 
 
 def describe_phase(phase: str) -> str:
-    return _WORDS.get(phase, phase)
+    return _PHASE_NAMES.get(phase, phase)
 
 
 def explain(runs: Sequence[Observation]) -> Explanation:
-    """Of the last run; if there are several, against the first."""
+    """Explains the last run. If there are several, it is compared with the first."""
     run, comparison = runs[-1], Comparison(runs[0], runs[-1]) if runs[1:] else None
     findings = [*slow_phases(run), *wait_findings(run)]
-    findings += _layout(run, findings)
+    findings += _layout_findings(run, findings)
     caveats = [f"{each.name} has only warm-up steps." for each in runs if not each.is_warm]
     if comparison:
         more = list(comparison.findings(findings))
@@ -146,12 +149,16 @@ def explain(runs: Sequence[Observation]) -> Explanation:
     return Explanation(run, comparison, sorted(findings, key=lambda f: -f.seconds), caveats)
 
 
-def _layout(run: Observation, known: list[Finding]) -> list[Finding]:
-    """Only where the planner has the run itself about right."""
+def _layout_findings(run: Observation, known: list[Finding]) -> list[Finding]:
+    """Suggests another layout, but only if the planner predicts this run about right."""
     if run.scenario is None or not run.scenario.hardware.knows_memory:
         return []
     advice, error = better_layout(run), predict(run.scenario).step_s / run.seconds("step")
-    if not advice or advice.gain < _LAYOUT_GAIN or not 1 / _TRUSTED < error < _TRUSTED:
+    if (
+        not advice
+        or advice.gain < _LAYOUT_GAIN
+        or not 1 / _MAX_PREDICTION_RATIO < error < _MAX_PREDICTION_RATIO
+    ):
         return []
     if any(finding.advice and finding.advice.change == advice.change for finding in known):
         return []

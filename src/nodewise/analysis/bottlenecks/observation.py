@@ -1,4 +1,4 @@
-"""A run's steps with whatever is known of their circumstances, from a folder or a console log."""
+"""A run's step metrics and settings, from its folder or from a console log."""
 
 import math
 from dataclasses import dataclass
@@ -19,18 +19,18 @@ from nodewise.engines.logs.read import read_log
 from nodewise.errors import UserError
 
 # In GRPO these are parts of `update_actor`.
-_OF_AN_UPDATE = ("compute", "wait", "optimizer")
-_EVERY = {"save_checkpoint": "train.save_every", "testing": "eval.every"}
+_UPDATE_PARTS = ("compute", "wait", "optimizer")
+_INTERVAL_KEYS = {"save_checkpoint": "train.save_every", "testing": "eval.every"}
 
 
 @dataclass(frozen=True)
 class Observation:
     name: str
     framework: str
-    # Without the warm-up, if there are others.
+    # The step metrics, without the warm-up steps unless there are no others.
     steps: list[dict[str, Any]]
     devices: int | None
-    # Config keys.
+    # The run's settings, by config key.
     settings: dict[str, Any]
     is_warm: bool = True
     scenario: Scenario | None = None
@@ -38,7 +38,7 @@ class Observation:
 
     @property
     def has_full_config(self) -> bool:
-        """And not a log, which shows only some settings."""
+        """Whether this comes from a run folder. A log shows only some settings."""
         return "train.engine" in self.settings
 
     def values(self, key: str) -> list[float]:
@@ -49,19 +49,19 @@ class Observation:
         return fmean(values) if (values := self.values(key)) else None
 
     def seconds(self, phase: str) -> float:
-        """For each step, also of what happens only in some."""
+        """The phase's mean seconds a step, also for a phase that happens only in some steps."""
         values = self.values(f"timing_s/{phase}")
-        if values and self.has_full_config and phase in _EVERY:
+        if values and self.has_full_config and phase in _INTERVAL_KEYS:
             # The last step is always saved, which says nothing of how often others are.
-            return fmean(values) / (self.settings[_EVERY[phase]] or math.inf)
+            return fmean(values) / (self.settings[_INTERVAL_KEYS[phase]] or math.inf)
         return sum(values) / len(self.steps)
 
     @cached_property
     def phases(self) -> dict[str, float]:
-        """They do not overlap, and they add up to the whole."""
+        """The seconds a step of each phase. Phases do not overlap, and add up to `total_s`."""
         keys = dict.fromkeys(k for step in self.steps for k in step if k.startswith("timing_s/"))
         names = [key.removeprefix("timing_s/") for key in keys if key != "timing_s/step"]
-        inner = _OF_AN_UPDATE if "update_actor" in names else ()
+        inner = _UPDATE_PARTS if "update_actor" in names else ()
         phases = {name: self.seconds(name) for name in names if name not in (*inner, *PAUSES)}
         if (rest := self.seconds("step") - sum(phases.values())) > 0:
             phases["other" if phases else "step"] = rest

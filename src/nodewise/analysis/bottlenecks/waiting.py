@@ -47,7 +47,10 @@ def _straggler(run: Observation, left: float) -> Finding | None:
     phase, slowest = run.phase_of("wait"), run.values("ranks/slowest")
     most, least = run.mean("ranks/compute_max_s"), run.mean("ranks/compute_min_s")
     if most and least and run.settings.get("parallel.pipeline") == 1:
-        text = f"ranks compute for {format_seconds(least)} to {format_seconds(most)}; the log does not say which"
+        text = (
+            f"ranks compute for {format_seconds(least)} to {format_seconds(most)}; the log does not"
+            " say which"
+        )
         return Finding("undecided", phase, (most - least) / 2, text)
     if not slowest or run.scenario is None:
         return None

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 Chart = dict[str, Any]
-# Two values, and the text to show at them.
+# A point's x and y, and the text to show at it.
 Mark = tuple[Any, Any, str]
 
 _MOST_POINTS = 1000
@@ -15,7 +15,7 @@ _GUIDE = {"mode": "lines", "line": {"dash": "dot", "color": "#888"}}
 
 
 def _text(text: str) -> str:
-    """plotly.js reads tags in a text. It knows only some entities, and `&quot;` is none of them."""
+    """Escapes tags, which plotly.js would read. Quotes stay, as it does not know `&quot;`."""
     return html.escape(text, quote=False)
 
 
@@ -35,7 +35,7 @@ def _axis(title: str, **more: Any) -> Chart:
 
 
 def curves(title: str, key: str, runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[Chart]:
-    """None if no step has the key. A long run is averaged in stretches."""
+    """One chart, or none if no step has the key. A long run is averaged over windows of steps."""
     traces = []
     for name, steps in runs.items():
         points = [(step["step"], step[key]) for step in steps if step.get(key) is not None]

@@ -17,7 +17,7 @@ from nodewise.core.storage.run_folder import RunFolder
 
 
 def write_report(folder: RunFolder) -> str | None:
-    """Returns a warning if it could not. The results are whole without it, so that fails no job."""
+    """Writes the report, or returns a warning. The results stand without it, so no job fails."""
     makers: dict[Path, Callable[[], Section]] = {
         folder.scale.trials_csv: lambda: scaling_section(folder.scale),
         folder.sweep.trials_csv: lambda: sweep_section(folder.sweep),

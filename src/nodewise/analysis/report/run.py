@@ -20,7 +20,7 @@ _CURVES = {
     "rollout/length": "Answer length",
     "perf/tokens_per_s": "Throughput",
 }
-# Where the trainer's clock counts the planner's parts.
+# The phase of the trainer's timers in which each part of the planner's prediction is counted.
 _TIMED_AS = {
     **dict.fromkeys(("bubble", "uneven_stages", "pipeline_traffic", "data_traffic"), "wait"),
     "tensor_traffic": "compute",
@@ -51,12 +51,12 @@ def run_section(folder: RunFolder) -> Section:
         chart for key, title in _CURVES.items() for chart in charts.curves(title, key, {key: steps})
     ]
     verdict = f"{len(steps):,} step(s) are done. {learned} {found.verdict}"
-    notes = [*_pace(run), *found.sentences(), *found.caveats]
+    notes = [*_throughput_notes(run), *found.sentences(), *found.caveats]
     advice = [each for _, each in found.advice]
-    return Section("run", "Run", verdict, notes, advice, [*figures, *_against_plan(run)], rows)
+    return Section("run", "Run", verdict, notes, advice, [*figures, *_prediction_charts(run)], rows)
 
 
-def _pace(run: Observation) -> Iterator[str]:
+def _throughput_notes(run: Observation) -> Iterator[str]:
     speed = (run.tokens or 0) / run.seconds("step")
     if run.scenario is None:
         yield f"{speed:,.0f} tokens/s, on {run.devices} device(s) with {run.framework}."
@@ -75,7 +75,7 @@ def _pace(run: Observation) -> Iterator[str]:
         yield "The planner has only round figures for this device, so its prediction is rough."
 
 
-def _against_plan(run: Observation) -> Iterator[charts.Chart]:
+def _prediction_charts(run: Observation) -> Iterator[charts.Chart]:
     if run.scenario is None:
         yield charts.stacked("Time by phase", {"measured": run.phases})
         return

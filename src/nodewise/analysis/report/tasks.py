@@ -25,7 +25,7 @@ def top_level_scores(found: Scores) -> list[Score]:
 
 
 def score_conditions(found: Scores) -> Iterator[str]:
-    """What another's figures must share with these."""
+    """The settings that other people's scores must share to be comparable with these."""
     if found.not_evaluated:
         yield f"The tasks were not run: {found.not_evaluated}."
         return

@@ -7,7 +7,7 @@ from nodewise.analysis.estimate.warnings import as_flags
 
 
 def table(rows: list[list[str]]) -> Iterator[str]:
-    """The first column is set left, and the others right."""
+    """The lines of a table. The first column is aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *others in rows:
         cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))

@@ -5,7 +5,7 @@ from nodewise.analysis.study_records import Trial
 
 
 def prediction_charts(trials: list[Trial]) -> list[charts.Chart]:
-    """Each prediction is the one made before its trial, from the trials before that."""
+    """Predicted against measured. Each prediction was made before its trial, from earlier ones."""
     speeds = [(t.predicted_throughput, t.values.get("throughput"), str(t)) for t in trials]
     sizes = [(t.predicted_memory_gb, t.memory_gb, str(t)) for t in trials]
     kinds = (("Throughput", "tokens/s", speeds), ("Memory", "GiB", sizes))

@@ -20,7 +20,7 @@ from nodewise.core.storage.run_folder import RunFolder
 
 _POLL_S = 3
 _LAST_SEND_S = 300
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_SHORT_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 
 
 @contextlib.contextmanager
@@ -30,13 +30,13 @@ def syncing_to_mlflow(folder: RunFolder, store: TrackingStore) -> Iterator[None]
     with log.open("a") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(folder.root), store.experiment],
-            env=_IMPATIENT | os.environ | NO_TELEMETRY | {"MLFLOW_TRACKING_URI": store.uri},
+            env=_SHORT_TIMEOUTS | os.environ | NO_TELEMETRY | {"MLFLOW_TRACKING_URI": store.uri},
             # MLflow puts its working folder into an SQL statement, wrongly quoted.
             cwd=next(path for path in folder.root.parents if "'" not in str(path)),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            # Out of reach of Ctrl-C, so that it can record how the run ended.
+            # This puts it out of reach of Ctrl-C, so that it can record how the run ended.
             start_new_session=True,
         )
     try:
@@ -67,9 +67,9 @@ def send_unsent(folder: RunFolder, store: TrackingStore) -> None:
     # Runs share a store, and two that create an SQLite file at once leave it broken.
     with locked(folder.root.parent / ".mlflow.lock", "the MLflow store", wait=True):
         sent_log = SentLog(folder, store)
-        mirror = MlflowSender(store)
-        for record in sent_log.unsent():
-            mirror.send(record, sent_log)
+        sender = MlflowSender(store)
+        for tracked in sent_log.unsent():
+            sender.send(tracked, sent_log)
 
 
 def main(folder: RunFolder, store: TrackingStore) -> int:

@@ -19,6 +19,8 @@ _STATUS = {"COMPLETE": "FINISHED", "FAIL": "FAILED", "PRUNED": "KILLED", "WAITIN
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """What one MLflow run should hold: a training run, a study, or a trial."""
+
     id: str
     name: str
     status: str
@@ -34,7 +36,7 @@ class TrackedRun:
 
     @property
     def stamp(self) -> str:
-        """Changes whenever anything but the step metrics does."""
+        """A fingerprint that changes whenever anything but the step metrics does."""
         times = [path.stat().st_mtime_ns for path in self.artifacts if path.exists()]
         return fingerprint([self.status, dict(self.results), dict(self.tags), times])
 
@@ -44,7 +46,10 @@ class TrackedRun:
 
 
 def tracked_runs(folder: RunFolder) -> Iterator[TrackedRun]:
-    """Parents come before their children. Runs that were set aside may have steps left to send."""
+    """The folder's runs, parents before their children.
+
+    Runs in `earlier/` are included, as they may have steps left to send.
+    """
     for each in [*map(RunFolder, sorted(folder.earlier.glob("*"))), folder]:
         yield from _run(each, folder.root.name, is_current=each is folder)
         for stage in ("sweep", "scale"):
@@ -137,7 +142,7 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _shown(key: str, value: Any) -> str:
-    """A store is often shared, so passwords stay out of it."""
+    """The value as text, with secrets hidden, since an MLflow store is often shared."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if key.startswith("cluster.") and SECRET_NAME.search(f"{key} {text}"):
         return HIDDEN

@@ -24,7 +24,7 @@ class TrackingStore:
 
     @classmethod
     def of(cls, config: Config, directory: Path = Path()) -> Self:
-        """A relative path starts from `directory`."""
+        """The config's MLflow store. A relative path starts from `directory`."""
         default = f"{_SQLITE}{config.results_dir}/mlflow.db"
         uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or default
         scheme = _SQLITE if uri.startswith(_SQLITE) else ""
@@ -41,12 +41,14 @@ class TrackingStore:
 class Sent(BaseModel):
     run_id: str
     step: int = 0
-    # Then the store may have later steps than `step`, and must be asked.
+    # If this is set, the store may have later steps than `step`, and must be asked.
     is_sending: bool = False
     stamp: str = ""
 
 
 class SentLog:
+    """How much of each of a folder's runs has been sent to one store."""
+
     def __init__(self, folder: RunFolder, store: TrackingStore) -> None:
         self._folder = folder
         self._path = folder.work / "tracking" / fingerprint([store.uri, store.experiment])

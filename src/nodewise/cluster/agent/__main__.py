@@ -1,6 +1,7 @@
-"""`python -m nodewise.cluster.agent LAUNCH_FOLDER NODE`: obeys the leader while that speaks.
+"""`python -m nodewise.cluster.agent LAUNCH_FOLDER NODE`: the agent that runs on each node.
 
-The folder only tells one launch's agents from another's; the node need not see it.
+It handles the leader's messages, and exits when the leader ends the launch or falls silent. The
+folder only tells one launch's agents from another's; the node need not see it.
 """
 
 import os
@@ -25,97 +26,97 @@ _TICK_S = 0.05
 
 
 class _Agent:
-    def __init__(self, node: int, box: Path) -> None:
-        self._node, self._box = node, box
-        self._orders = queue.SimpleQueue[Message]()
-        self._speaking, self._signalled = threading.Lock(), False
+    def __init__(self, node: int, mailbox_dir: Path) -> None:
+        self._node, self._mailbox_dir = node, mailbox_dir
+        self._inbox = queue.SimpleQueue[Message]()
+        self._send_lock, self._signalled = threading.Lock(), False
         self._beacon: Beacon | None = None
         self.ranks: Ranks | None = None
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
 
     def serve(self) -> None:
-        threading.Thread(target=self._hear, daemon=True).start()
-        self._say("hello", host=socket.gethostname())
-        # Counted in ticks, so that time spent suspended is not the leader's silence.
-        ticks = heard = 0
-        while (ticks - heard) * _TICK_S < 2 * protocol.SILENCE_S:
+        threading.Thread(target=self._read_messages, daemon=True).start()
+        self._send("hello", host=socket.gethostname())
+        # Time is counted in ticks, so that a suspension is not taken for the leader's silence.
+        ticks = last_heard = 0
+        while (ticks - last_heard) * _TICK_S < 2 * protocol.SILENCE_S:
             time.sleep(_TICK_S)
             ticks += 1
-            while not self._orders.empty():
-                heard, order = ticks, self._orders.get()
-                if order["kind"] == "end":
+            while not self._inbox.empty():
+                last_heard, message = ticks, self._inbox.get()
+                if message["kind"] == "end":
                     return
-                self._obey(order)
+                self._handle(message)
             if self._signalled:
                 self._signalled = False
-                self._say("signalled")
+                self._send("signalled")
             failures = self.ranks.outcome() if self.ranks else None
-            for text in mailbox.collect(self._box, "note"):
-                self._say("note", text=text)
+            for text in mailbox.collect(self._mailbox_dir, "note"):
+                self._send("note", text=text)
             if self.ranks and failures is not None:
                 self.ranks.kill()
-                self._say("ended", failures=[f.model_dump(exclude={"node"}) for f in failures])
+                self._send("ended", failures=[f.model_dump(exclude={"node"}) for f in failures])
                 return
             if ticks % round(1 / _TICK_S) == 0:
                 idle = {"progressed": False, "frozen_s": 0}
-                self._say("beat", **(self.ranks.progress_report() if self.ranks else idle))
+                self._send("beat", **(self.ranks.progress_report() if self.ranks else idle))
 
-    def _obey(self, order: Message) -> None:
-        kind = order["kind"]
+    def _handle(self, message: Message) -> None:
+        kind = message["kind"]
         if kind == "survey":
-            self._beacon = Beacon(order["on_loopback"])
+            self._beacon = Beacon(message["on_loopback"])
             host = collect_host_info(
-                self._beacon, order["inputs"], Path(order["output"]), order["accelerator"]
+                self._beacon, message["inputs"], Path(message["output"]), message["accelerator"]
             )
-            if engine := order.get("engine"):
+            if engine := message.get("engine"):
                 host = with_engine_info(host, **engine)
-            self._say("survey", **host.model_dump())
+            self._send("survey", **host.model_dump())
         elif kind == "probe":
-            self._say("probe", errors=probe_addresses(order["targets"][self._node]))
+            self._send("probe", errors=probe_addresses(message["targets"][self._node]))
         elif kind == "start":
             assert self._beacon is not None
-            self._announce(order)
+            self._log_banner(message)
             with self._beacon.hand_over() as server:
-                self.ranks = Ranks(self._node, order, self._box, server, self._log)
+                self.ranks = Ranks(self._node, message, self._mailbox_dir, server, self._log)
         elif kind == "save":
-            (self._box / mailbox.SAVE).touch()
+            (self._mailbox_dir / mailbox.SAVE).touch()
         elif kind == "stacks":
-            self._say("stacks", ranks=self.ranks.stacks() if self.ranks else {})
+            self._send("stacks", ranks=self.ranks.stacks() if self.ranks else {})
 
-    def _announce(self, order: Message) -> None:
-        counts, own = order["ranks_per_node"], os.environ | order["variables"][self._node]
-        telling = ("SLURM_CPUS_PER_TASK", "_VISIBLE_DEVICES", "_IFNAME", "_FAMILY", "_IB_HCA")
-        shown = ", ".join(f"{name}={own[name]}" for name in sorted(own) if name.endswith(telling))
+    def _log_banner(self, message: Message) -> None:
+        counts, own = message["ranks_per_node"], os.environ | message["variables"][self._node]
+        suffixes = ("SLURM_CPUS_PER_TASK", "_VISIBLE_DEVICES", "_IFNAME", "_FAMILY", "_IB_HCA")
+        shown = ", ".join(f"{name}={own[name]}" for name in sorted(own) if name.endswith(suffixes))
         self._log(
             f"== {time.strftime('%F %T')}: node {self._node} of {len(counts)} is"
             f" {socket.gethostname()}, with {counts[self._node]} rank(s), {shown}"
             f" and {sys.executable}"
         )
 
-    def _hear(self) -> None:
+    def _read_messages(self) -> None:
         decoder = protocol.Decoder()
         try:
-            # Not sys.stdin, whose lock this thread would hold when the interpreter exits.
+            # This avoids sys.stdin, whose lock this thread would hold when the interpreter exits.
             with os.fdopen(os.dup(0), encoding="utf-8") as lines:
                 for line in lines:
                     if message := decoder.feed(line.removesuffix("\n")):
-                        self._orders.put(message)
+                        self._inbox.put(message)
         finally:
-            self._orders.put({"kind": "end"})
+            self._inbox.put({"kind": "end"})
 
     def _log(self, text: str) -> None:
-        """As a message, since srun would cut a long line, perhaps in the middle of a secret."""
-        self._say("log", text=text)
+        """Logs by a message: srun would cut a long line, perhaps in the middle of a secret."""
+        self._send("log", text=text)
 
-    def _say(self, kind: str, **fields: object) -> None:
-        with self._speaking:
+    def _send(self, kind: str, **fields: object) -> None:
+        with self._send_lock:
             print(protocol.encode({"kind": kind, **fields}), end="", flush=True)
 
 
 def main(node: int) -> None:
-    with tempfile.TemporaryDirectory(prefix="nodewise-") as box:
-        agent = _Agent(node, Path(box))
+    with tempfile.TemporaryDirectory(prefix="nodewise-") as mailbox_dir:
+        agent = _Agent(node, Path(mailbox_dir))
         try:
             agent.serve()
         finally:

@@ -1,4 +1,4 @@
-"""What a rank and its node's agent tell each other, through a folder on the node itself."""
+"""How a rank and its node's agent talk: through files in a folder on the node itself."""
 
 import functools
 import os
@@ -14,17 +14,17 @@ TASK, SAVE, PULSE = "task.json", "save", "pulse"
 
 @functools.cache
 def folder() -> Path | None:
-    """None in a process that no agent has started."""
+    """The mailbox folder, or None in a process that no agent has started."""
     return Path(os.environ[VARIABLE]) if VARIABLE in os.environ else None
 
 
 def report_progress() -> None:
-    """Tell the watchdog that this rank is getting somewhere. Cheap enough for an inner loop."""
-    _pulse(int(2 * time.monotonic()))
+    """Tells the hang watchdog that this rank is making progress. Cheap enough for an inner loop."""
+    _touch_progress_file(int(2 * time.monotonic()))
 
 
 @functools.lru_cache(maxsize=1)
-def _pulse(_: int) -> None:
+def _touch_progress_file(_: int) -> None:
     if (own := folder()) is not None:
         (own / PULSE).touch()
 
@@ -34,7 +34,7 @@ def is_asked_to_save() -> bool:
 
 
 def post(kind: str, text: str) -> None:
-    """A `note` for the user, or a `failure`."""
+    """Leaves a message for the agent. `kind` is `note`, for the user, or `failure`."""
     if (own := folder()) is not None:
         write_text(own / f"{kind}-{uuid.uuid4().hex}", text)
 

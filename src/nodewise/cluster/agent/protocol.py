@@ -9,7 +9,7 @@ from typing import Any
 
 Message = dict[str, Any]
 
-# Either side gives the other up after this long without a message.
+# Either side takes the other for dead after this long without a message.
 SILENCE_S = 60
 _MORE, _LAST = "\x1e+", "\x1e."
 # srun cuts lines at 1,024 bytes, and may put another node's in between.
@@ -23,7 +23,7 @@ def encode(message: Message) -> str:
 
 
 class Decoder:
-    """For one sender's lines."""
+    """Reassembles messages from the lines of one sender."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []

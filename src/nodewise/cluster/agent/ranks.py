@@ -33,7 +33,7 @@ class _Rank:
         def prepare() -> None:
             die_with_parent()
             ignore_stop_signals()
-            # Until the rank can answer it with its stack.
+            # SIGUSR2 asks for a stack trace. It is ignored until the rank has set up its handler.
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
         self.number, self._log = number, log
@@ -49,13 +49,13 @@ class _Rank:
         self.tail: collections.deque[str] = collections.deque(maxlen=12)
         self.relay = threading.Thread(target=self._copy_output, daemon=True)
         self.frozen_s = 0
-        self._below: list[psutil.Process] = []
+        self._children: list[psutil.Process] = []
 
-    def family(self) -> list[psutil.Process]:
-        """Another framework's trainer runs below the rank, and has workers of its own."""
+    def process_tree(self) -> list[psutil.Process]:
+        """The rank and its descendants, such as another framework's trainer and its workers."""
         with contextlib.suppress(psutil.Error):
-            self._below = self.process.children(recursive=True) or self._below
-        return [self.process, *self._below]
+            self._children = self.process.children(recursive=True) or self._children
+        return [self.process, *self._children]
 
     def _copy_output(self) -> None:
         for raw in self.process.stdout or ():
@@ -67,28 +67,28 @@ class Ranks:
     def __init__(
         self,
         node: int,
-        order: Message,
-        box: Path,
+        start: Message,
+        mailbox_dir: Path,
         server: socket.socket,
         log: Callable[[str], None],
     ) -> None:
-        """`order` is the leader's start message. Rank 0 takes over `server` for the rendezvous."""
-        task, counts = order["task"], order["ranks_per_node"]
-        if stand_in := order["stand_ins"].get(str(node)):
-            task["run"]["folder"] = stand_in
-        write_json(box / mailbox.TASK, task)
+        """`start` is the leader's start message. Rank 0 takes over `server` for the rendezvous."""
+        task, counts = start["task"], start["ranks_per_node"]
+        if remote_folder := start["stand_ins"].get(str(node)):
+            task["run"]["folder"] = remote_folder
+        write_json(mailbox_dir / mailbox.TASK, task)
         cores, first = len(os.sched_getaffinity(0)), sum(counts[:node])
-        threads = max(1, min(cores, order["cpus_per_node"] or cores) // counts[node])
-        shared = order["variables"][node] | {
-            mailbox.VARIABLE: str(box),
+        threads = max(1, min(cores, start["cpus_per_node"] or cores) // counts[node])
+        shared = start["variables"][node] | {
+            mailbox.VARIABLE: str(mailbox_dir),
             "NODE_RANK": str(node),
             "WORLD_SIZE": str(sum(counts)),
             "LOCAL_WORLD_SIZE": str(counts[node]),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
-            "NODEWISE_LAUNCH_TOKEN": order["token"],
+            "NODEWISE_LAUNCH_TOKEN": start["token"],
             "NODEWISE_STORE_FD": str(server.fileno()),
         }
-        self._box, self._log, self._pulse, self._bytes = box, log, 0, 0
+        self._mailbox_dir, self._log, self._last_progress, self._bytes = mailbox_dir, log, 0, 0
         self._ranks = [
             _Rank(n, shared | {"LOCAL_RANK": str(n - first)}, [] if n else [server.fileno()], log)
             for n in range(first, first + counts[node])
@@ -97,11 +97,13 @@ class Ranks:
             rank.relay.start()
 
     def outcome(self) -> list[Failure] | None:
-        """None while all that have ended have ended well, and some run."""
+        """The ranks' failures, once one has failed or all have ended. Until then, None."""
         statuses = [rank.process.poll() for rank in self._ranks]
         if None in statuses and not any(statuses):
             return None
-        found = list(map(Failure.model_validate_json, mailbox.collect(self._box, "failure")))
+        found = list(
+            map(Failure.model_validate_json, mailbox.collect(self._mailbox_dir, "failure"))
+        )
         for rank, status in zip(self._ranks, statuses, strict=True):
             if status and rank.number not in {failure.rank for failure in found}:
                 rank.relay.join(1)
@@ -109,19 +111,24 @@ class Ranks:
         return found
 
     def progress_report(self) -> Message:
-        """Since the last call, which was a second ago."""
-        pulses, moved = [path.stat().st_mtime_ns for path in self._box.glob(mailbox.PULSE)], 0
+        """Whether a rank has progressed since the last call, a second ago, or is frozen."""
+        progress_times, io_bytes = (
+            [path.stat().st_mtime_ns for path in self._mailbox_dir.glob(mailbox.PULSE)],
+            0,
+        )
         for rank in self._ranks:
             is_frozen = False
-            for process in rank.family():
+            for process in rank.process_tree():
                 # Some sandboxes keep no I/O counters.
                 with contextlib.suppress(psutil.Error, AttributeError, ValueError):
                     is_frozen |= process.status() == psutil.STATUS_STOPPED
                     io = process.io_counters()
-                    moved += io.read_chars + io.write_chars + io.read_bytes
+                    io_bytes += io.read_chars + io.write_chars + io.read_bytes
             rank.frozen_s = rank.frozen_s + 1 if is_frozen else 0
-        progressed = sum(pulses) != self._pulse or moved - self._bytes > _PROGRESS_BYTES
-        self._pulse, self._bytes = sum(pulses), moved
+        progressed = (
+            sum(progress_times) != self._last_progress or io_bytes - self._bytes > _PROGRESS_BYTES
+        )
+        self._last_progress, self._bytes = sum(progress_times), io_bytes
         return {"progressed": progressed, "frozen_s": max(rank.frozen_s for rank in self._ranks)}
 
     def stacks(self) -> dict[int, str]:
@@ -130,7 +137,7 @@ class Ranks:
             with contextlib.suppress(psutil.Error):
                 rank.process.send_signal(signal.SIGUSR2)
         time.sleep(0.5)
-        files = {rank.number: self._box / f"stack-{rank.number}" for rank in running}
+        files = {rank.number: self._mailbox_dir / f"stack-{rank.number}" for rank in running}
         found = {
             n: file.read_text(errors="replace") if file.exists() else ""
             for n, file in files.items()
@@ -140,7 +147,7 @@ class Ranks:
         return found
 
     def kill(self) -> None:
-        for process in [process for rank in self._ranks for process in rank.family()]:
+        for process in [process for rank in self._ranks for process in rank.process_tree()]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         for rank in self._ranks:

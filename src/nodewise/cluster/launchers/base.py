@@ -1,4 +1,4 @@
-"""What every way of running the script on each node has to offer."""
+"""The interface of a launcher, which runs the node script on each node, and the local launcher."""
 
 import contextlib
 import os
@@ -13,22 +13,25 @@ from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.process_signals import die_with_parent
 from nodewise.core.specs.tasks import Task
 
-_ENDING_S = 3
+_EXIT_GRACE_S = 3
 
 
 @dataclass
 class Channel:
-    """The input and output of one node's script. With no `node`, of all, labelled as by srun."""
+    """The standard input and output of one node's script.
+
+    If `node` is None, the channel carries all nodes, and srun labels each line with its node.
+    """
 
     node: int | None
     send: IO[bytes]
     receive: IO[bytes]
-    # Make sure that nothing of it runs any more. Its input has been closed.
+    # Kills whatever is left of the script. It is called after `send` has been closed.
     end: Callable[[], None]
 
 
 class Launcher:
-    # Then the nodes reach each other over loopback.
+    # On one host, the nodes reach each other over loopback.
     is_one_host = False
 
     def __init__(self, cluster: Cluster) -> None:
@@ -36,29 +39,29 @@ class Launcher:
         self.hosts = [f"node {node}" for node in range(cluster.nodes)]
 
     def prepare(self, task: Task, files: list[Path]) -> dict[int, Path]:
-        """Make the files and the task's inputs readable on every node.
+        """Makes the files and the task's inputs readable on every node.
 
-        Returns the folder that stands in for the run's on each node that cannot see that.
+        For each node that cannot see the run folder, it returns the folder to use in its place.
         """
         return {}
 
     def start(self, script: Path) -> Iterator[Channel | None]:
-        """Yields None while it waits for a node to show up."""
+        """Yields the nodes' channels, and None while it waits for a node to connect."""
         raise NotImplementedError
 
     def variables(self, node: int) -> dict[str, str]:
-        """For the node's ranks."""
+        """Extra environment variables for the node's ranks."""
         return {}
 
     def start_copy_back(self, warn: Callable[[str], None]) -> None:
-        """Start to bring the results so far into the run's folder."""
+        """Starts copying the results so far into the run folder, in the background."""
 
     def finish_copy_back(self) -> None:
-        """Bring all results there, now that the ranks have ended."""
+        """Copies all results into the run folder. It is called once the ranks have ended."""
 
 
 class LocalLauncher(Launcher):
-    """Every node on this host."""
+    """Runs every node on this host."""
 
     is_one_host = True
 
@@ -66,14 +69,14 @@ class LocalLauncher(Launcher):
         return (spawn(n, ["bash", str(script), str(n)]) for n in range(self.cluster.nodes))
 
     def variables(self, node: int) -> dict[str, str]:
-        # Under a host id of its own, NCCL lets each pretended node use the same devices.
+        # With a host id for each simulated node, NCCL lets them all use the same devices.
         return {"NCCL_HOSTID": f"node{node}"}
 
 
 def spawn(
     node: int | None, arguments: list[str], after: Callable[[], None] | None = None
 ) -> Channel:
-    """`after` is called if the process had to be killed, or failed."""
+    """Starts a process as a channel. `after` is called if it failed or had to be killed."""
     process = subprocess.Popen(
         arguments,
         stdin=subprocess.PIPE,
@@ -85,7 +88,7 @@ def spawn(
 
     def end() -> None:
         # srun must live to pass a kill on to its nodes, which it does when it is terminated.
-        for number, seconds in ((0, _ENDING_S), (signal.SIGTERM, 30 if node is None else 0)):
+        for number, seconds in ((0, _EXIT_GRACE_S), (signal.SIGTERM, 30 if node is None else 0)):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.send_signal(number)
                 process.wait(seconds)

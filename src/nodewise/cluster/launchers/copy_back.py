@@ -1,4 +1,4 @@
-"""Brings a run's results home from the first host, where that has a disk of its own."""
+"""Copies a run's results back from the first host, if that does not share this host's disk."""
 
 from pathlib import Path
 
@@ -10,53 +10,55 @@ from nodewise.models.checkpoints import folders
 
 
 def copy_back_leftovers(run: RunSpec) -> list[str]:
-    """What an earlier launch could not bring home, and the next would delete. Returns warnings."""
-    home, cluster, warnings = RunFolder(run.folder), run.config.cluster, []
-    if (host := read_json(home.copy_back_pending)) is None:
+    """Copies what an earlier launch left behind, which the next would delete. Returns warnings."""
+    local, cluster, warnings = RunFolder(run.folder), run.config.cluster, []
+    if (host := read_json(local.copy_back_pending)) is None:
         return []
     remote = RemoteHost(host, cluster.ssh_args)
     try:
-        if remote.run_shell('[ ! -d "$1" ] || printf yes', home.remote_folder):
+        if remote.run_shell('[ ! -d "$1" ] || printf yes', local.remote_folder):
             copy_back_results(remote, run)
     except HostUnreachable as error:
         if host in cluster.hosts[: cluster.nodes]:
             raise
         warnings.append(
-            f"Warning: going on without what {host} holds in {home.remote_folder}: {error}"
+            f"Warning: going on without what {host} holds in {local.remote_folder}: {error}"
         )
-    home.copy_back_pending.unlink()
+    local.copy_back_pending.unlink()
     return warnings
 
 
 def copy_back_results(remote: RemoteHost, run: RunSpec) -> None:
-    """The run's folder only ever gains whole results, as if the ranks wrote there themselves."""
+    """Adds only complete results to the run folder, as if the ranks wrote there themselves."""
     try:
-        _gather(remote, RunFolder(run.folder), run.config.train.keep_checkpoints)
+        _copy_back(remote, RunFolder(run.folder), run.config.train.keep_checkpoints)
     except OSError as error:
         raise HostUnreachable(f"cannot store the results from {remote.host}: {error}") from None
 
 
-def _gather(remote: RemoteHost, home: RunFolder, keep: int) -> None:
-    copy = RunFolder(home.copied_back)
+def _copy_back(remote: RemoteHost, local: RunFolder, keep: int) -> None:
+    copy = RunFolder(local.copied_back)
     unfinished = ("--exclude=.*.partial", "--exclude=.*.json.*", "--exclude=.*.jsonl.*")
-    remote.pull(home.remote_folder, copy.root, *unfinished)
-    # Once more for the small files, so that they are no older than any checkpoint.
-    remote.pull(home.remote_folder, copy.root, *unfinished, "--exclude=iter_*", "--exclude=/export")
+    remote.pull(local.remote_folder, copy.root, *unfinished)
+    # A second pass copies the small files again, so that they are no older than any checkpoint.
+    remote.pull(
+        local.remote_folder, copy.root, *unfinished, "--exclude=iter_*", "--exclude=/export"
+    )
     small = [copy.provenance, copy.metrics, copy.completions, copy.links]
     small += [*copy.eval.glob("*.jsonl"), *copy.eval.glob("*.json")]
     for path in [*small, *(copy.checkpoints / folders.ASSETS).glob("*")]:
-        _link(path, home.root / path.relative_to(copy.root))
+        _link(path, local.root / path.relative_to(copy.root))
 
     step = folders.last_whole_step(copy.checkpoints)
-    if step > folders.last_whole_step(home.checkpoints):
-        _link_folder(*(folders.iteration_folder(f.checkpoints, step) for f in (copy, home)))
-        folders.point_tracker(home.checkpoints, step)
-    # The first host has pruned only what a good step has since replaced.
+    if step > folders.last_whole_step(local.checkpoints):
+        _link_folder(*(folders.iteration_folder(f.checkpoints, step) for f in (copy, local)))
+        folders.point_tracker(local.checkpoints, step)
+    # The first host prunes a checkpoint only once a good step has replaced it, so follow its lead.
     there = folders.saved_steps(copy.checkpoints)
     if step and len(there) <= keep:
-        folders.prune(home.checkpoints, keep)
-    if copy.export.exists() and not home.export.exists():
-        _link_folder(copy.export, home.export)
+        folders.prune(local.checkpoints, keep)
+    if copy.export.exists() and not local.export.exists():
+        _link_folder(copy.export, local.export)
 
 
 def _link(source: Path, target: Path) -> None:

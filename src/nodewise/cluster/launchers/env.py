@@ -1,7 +1,8 @@
-"""Platforms that start the same command on every node, and say in variables which node it is.
+"""Launches on platforms that start the same command on every node, with a `NODE_RANK` or the like.
 
-The first node runs the pipeline. The others wait for its invitation, in the folder that they share,
-and then run its script with a connection to it as their input and output.
+The first node runs the workflow. For each launch it writes an invitation file, with a port and a
+token, into the shared folder. The other nodes wait for that file, connect, and run the node script
+with the connection as its standard input and output.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from nodewise.core.process_signals import die_with_parent
 from nodewise.core.storage.files import read_json, write_json
 from nodewise.errors import UserError
 
-_KNOWN = [
+_KNOWN_VARIABLES = [
     {"rank": "NODE_RANK", "master": "MASTER_ADDR", "port": "MASTER_PORT", "nodes": "NNODES"},
     {
         **{"rank": "MLP_ROLE_INDEX", "master": "MLP_WORKER_0_HOST"},
@@ -32,14 +33,18 @@ _INVITATION = "invitation.json"
 
 
 class NodeRank(NamedTuple):
+    """This node's number, and the first node's address and port, as the platform gives them."""
+
     rank: int
     master: str
     port: int
 
 
 def node_rank_from_env(cluster: Cluster) -> NodeRank | None:
-    """None if no platform has started this process."""
-    for names in [dict(cluster.platform_variables)] if cluster.platform_variables else _KNOWN:
+    """Reads the platform's variables. Returns None if no platform has started this process."""
+    for names in (
+        [dict(cluster.platform_variables)] if cluster.platform_variables else _KNOWN_VARIABLES
+    ):
         given = {part: os.environ[name] for part, name in names.items() if os.environ.get(name)}
         if not {"rank", "master"} <= given.keys():
             continue
@@ -74,31 +79,34 @@ class EnvLauncher(Launcher):
             awaited = {f"{token} {node:8d}".encode(): node for node in range(1, self.cluster.nodes)}
             try:
                 while awaited:
-                    yield _admit(server, awaited)
+                    yield _accept_node(server, awaited)
             finally:
                 invitation.unlink(missing_ok=True)
 
 
-def _admit(server: socket.socket, awaited: dict[bytes, int]) -> Channel | None:
+def _accept_node(server: socket.socket, awaited: dict[bytes, int]) -> Channel | None:
     with contextlib.suppress(OSError):
         connection = server.accept()[0]
         connection.settimeout(2)
-        said = connection.recv(len(next(iter(awaited))), socket.MSG_WAITALL)
+        received = connection.recv(len(next(iter(awaited))), socket.MSG_WAITALL)
         for password in awaited:
-            if hmac.compare_digest(said, password):
+            if hmac.compare_digest(received, password):
                 connection.settimeout(None)
                 streams = connection.makefile("wb"), connection.makefile("rb")
-                return Channel(awaited.pop(password), *streams, lambda: _hang_up(connection))
+                return Channel(awaited.pop(password), *streams, lambda: _close(connection))
     return None
 
 
-def _hang_up(connection: socket.socket) -> None:
+def _close(connection: socket.socket) -> None:
     with connection, contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
 
 
 def join_launch(node_rank: NodeRank, submission: Path) -> str | None:
-    """Serve one launch, if one is waiting. Returns why the first node could not be reached."""
+    """Runs this node's part of a launch, if the first node has started one.
+
+    Returns an error text if the first node could not be reached.
+    """
     # Listing the folder makes an NFS client look again.
     if not any(submission.glob("invitation.*")) or not (
         given := read_json(submission / _INVITATION)

@@ -33,17 +33,18 @@ class RemoteHost:
         return [*self._ssh, "--", self.host, shlex.join(map(str, words))]
 
     def run_shell(self, script: str, *arguments: str | Path) -> str:
-        """The last line that a line of `sh` prints. Login files may print others before it."""
+        """Runs a line of `sh`. Returns its last line of output, as login files may print others."""
         output = self._run(self.command("sh", "-c", f"{{ {script}; }} && echo", "sh", *arguments))
         return output.removesuffix("\n").rpartition("\n")[2]
 
     def push(self, paths: Sequence[Path], root: Path = Path("/"), to: Path = Path("/")) -> None:
-        """Paths under `root` go to the same place under `to`, in folders that need not exist."""
+        """Copies paths under `root` to the same place under `to`, and makes the folders there."""
         self.run_shell('mkdir -p "$@"', *{(to / path.relative_to(root)).parent for path in paths})
         sources = [f"{root}/./{path.relative_to(root)}" for path in paths]
         self._rsync("--relative", "--no-implied-dirs", *sources, f"{self._prefix}{to}")
 
     def pull(self, folder: Path, into: Path, *filters: str) -> None:
+        """Makes the local folder `into` a mirror of the host's `folder`."""
         into.mkdir(parents=True, exist_ok=True)
         # rsync expands wildcards in a remote source itself.
         source = "".join(f"[{c}]" if c in "*?[" else c for c in str(folder))

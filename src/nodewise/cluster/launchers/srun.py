@@ -1,4 +1,4 @@
-"""One task on each node of the Slurm allocation that this process runs in."""
+"""Launches one task on each node of the Slurm allocation that this process runs in."""
 
 import os
 from collections.abc import Iterator

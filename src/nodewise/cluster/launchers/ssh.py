@@ -1,4 +1,4 @@
-"""A list of hosts with no scheduler, which may or may not share a disk with this one."""
+"""Launches over SSH on a list of hosts, which may or may not share a disk with this one."""
 
 import contextlib
 import functools
@@ -20,11 +20,11 @@ from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 
 _HOSTS_AT_ONCE = 8
-# Whichever host comes first names a disk, and those that share it read that name.
-_NAME_DISK = (
+# The first host to run this gives its disk an id. Hosts that share the disk read the same id.
+_GET_DISK_ID = (
     'mkdir -p "$1" && { ln -sn "$2" "$1/disk" 2>/dev/null; printf %s "$(readlink "$1/disk")"; }'
 )
-# An agent that was frozen or cut off is known by its launch's folder.
+# Kills an agent that is frozen or cut off. It is found by the launch folder in its command line.
 _KILL_AGENT = f"""for p in /proc/[0-9]*; do
     grep -qzxF -e {entry_points.AGENT} -e {entry_points.FIRST_AGENT} "$p/cmdline" &&
         grep -qzxF "$1" "$p/cmdline" && kill -9 "${{p#/proc/}}"
@@ -38,8 +38,8 @@ class SshLauncher(Launcher):
         self._remotes = [RemoteHost(host, cluster.ssh_args) for host in self.hosts]
         self._disks: list[str] = []
         self._task: TrainTask | DoctorTask | None = None
-        self._gatherer = ThreadPoolExecutor(1, "gather")
-        self._gathering: Future[None] | None = None
+        self._copier = ThreadPoolExecutor(1, "gather")
+        self._copying: Future[None] | None = None
         self._has_warned = False
 
     def prepare(self, task: Task, files: list[Path]) -> dict[int, Path]:
@@ -48,25 +48,25 @@ class SshLauncher(Launcher):
         with ThreadPoolExecutor(_HOSTS_AT_ONCE) as threads:
             self._disks = list(
                 threads.map(
-                    lambda r: r.run_shell(_NAME_DISK, launch, uuid.uuid4().hex), self._remotes
+                    lambda r: r.run_shell(_GET_DISK_ID, launch, uuid.uuid4().hex), self._remotes
                 )
             )
             # Of the hosts that share a disk, one is enough to copy to.
-            apart = {d: r for d, r in zip(self._disks, self._remotes, strict=True) if d != here}
-            if apart and isinstance(task, TrainTask) and task.handover:
+            unshared = {d: r for d, r in zip(self._disks, self._remotes, strict=True) if d != here}
+            if unshared and isinstance(task, TrainTask) and task.handover:
                 raise UserError(
-                    f"{next(iter(apart.values())).host} cannot see {task.output}. Only the mcore"
+                    f"{next(iter(unshared.values())).host} cannot see {task.output}. Only the mcore"
                     " engine runs on hosts that share no disk."
                 )
-            list(threads.map(functools.partial(_send, task, files), apart.values()))
+            list(threads.map(functools.partial(_push_inputs, task, files), unshared.values()))
         if not isinstance(task, TrainTask | DoctorTask):
             return {}
         self._task = task if self._disks[0] != here else None
         shutil.rmtree(RunFolder(task.output).copied_back, ignore_errors=True)
         if self._task:
             write_json(RunFolder(task.output).copy_back_pending, self.hosts[0])
-        stand_in = RunFolder(task.run.folder).remote_folder
-        return {node: stand_in for node, disk in enumerate(self._disks) if disk != here}
+        remote_folder = RunFolder(task.run.folder).remote_folder
+        return {node: remote_folder for node, disk in enumerate(self._disks) if disk != here}
 
     def start(self, script: Path) -> Iterator[Channel]:
         for node, remote in enumerate(self._remotes):
@@ -77,23 +77,23 @@ class SshLauncher(Launcher):
         return {"NODEWISE_DISK": self._disks[node]}
 
     def start_copy_back(self, warn: Callable[[str], None]) -> None:
-        if self._task is None or (self._gathering and not self._gathering.done()):
+        if self._task is None or (self._copying and not self._copying.done()):
             return
-        if self._gathering and self._gathering.exception() and not self._has_warned:
+        if self._copying and self._copying.exception() and not self._has_warned:
             self._has_warned = True
             warn(
                 f"Warning: the newest results are on {self.hosts[0]} only, and will be fetched"
-                f" again: {self._gathering.exception()}"
+                f" again: {self._copying.exception()}"
             )
-        self._gathering = self._gatherer.submit(copy_back_results, self._remotes[0], self._task.run)
+        self._copying = self._copier.submit(copy_back_results, self._remotes[0], self._task.run)
 
     def finish_copy_back(self) -> None:
         if self._task is not None:
-            self._gatherer.submit(copy_back_results, self._remotes[0], self._task.run).result()
+            self._copier.submit(copy_back_results, self._remotes[0], self._task.run).result()
             RunFolder(self._task.output).copy_back_pending.unlink()
 
 
-def _send(task: Task, files: list[Path], remote: RemoteHost) -> None:
+def _push_inputs(task: Task, files: list[Path], remote: RemoteHost) -> None:
     remote.push([*files, *task.inputs])
     folder = RunFolder(task.output)
     own = RunFolder(folder.remote_folder)

@@ -10,7 +10,7 @@ from nodewise.cluster.preflight.host_info import HostInfo
 # What must be importable. Megatron-LM is often not installed, but lies beside its script.
 _MODULES = {"swift": "swift", "llamafactory": "llamafactory", "verl": "verl ray", "megatron-lm": ""}
 _COMPARED = "torch transformers ms-swift llamafactory verl ray megatron-core deepspeed vllm"
-_ASK = """
+_INSPECT_SCRIPT = """
 import importlib.metadata as m, importlib.util, json, sys
 def version(name):
     try:
@@ -28,7 +28,7 @@ def interpreter(given: str | None) -> str:
 
 def with_engine_info(host: HostInfo, name: str, python: str | None, entry: str | None) -> HostInfo:
     python = interpreter(python)
-    command, fault = [python, "-c", _ASK, f"torch {_MODULES[name]}", _COMPARED], None
+    command, fault = [python, "-c", _INSPECT_SCRIPT, f"torch {_MODULES[name]}", _COMPARED], None
     try:
         answer = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         absent, versions = json.loads(answer.splitlines()[-1])

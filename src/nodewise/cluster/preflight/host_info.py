@@ -26,7 +26,7 @@ _SETTING = re.compile(r"(NCCL|GLOO|HCCL)_(SOCKET_IFNAME|SOCKET_FAMILY|IB_HCA|IB_
 
 class Interface(Spec):
     name: str
-    # IPv4 first, as the libraries meet them.
+    # IPv4 addresses come first, which is the order in which NCCL and gloo find them.
     addresses: list[str]
     is_up: bool = True
     megabits: int = 0
@@ -47,12 +47,12 @@ class HostInfo(Spec):
     rdma: list[RdmaPort] = []
     # The network variables and the visible devices, as the ranks would find them.
     settings: dict[str, str] = {}
-    # With Python itself. None where one is not installed.
+    # The version of each package and of Python. It is None for a package that is not installed.
     packages: dict[str, str | None] = {}
     # The newest CUDA that the driver runs, and the one that torch was built for.
     driver_cuda: str | None = None
     torch_cuda: str | None = None
-    # What Triton would miss.
+    # What Triton lacks in order to compile kernels, if anything.
     compiler_lacks: str | None = None
     unreadable: list[str] = []
     unwritable: str | None = None
@@ -94,7 +94,7 @@ def collect_host_info(
 
 
 def rdma_ports(root: Path) -> list[RdmaPort]:
-    """The active ones, from a folder laid out as /sys/class/infiniband."""
+    """The active RDMA ports, from a folder laid out as /sys/class/infiniband."""
     found = []
     for port in sorted(root.glob("*/ports/*")):
         with contextlib.suppress(OSError, ValueError, IndexError):

@@ -9,7 +9,7 @@ from nodewise.errors import UserError
 
 
 def check_hosts(hosts: Sequence[HostInfo], accelerator: str) -> list[str]:
-    """Returns warnings."""
+    """Raises if a host cannot run ranks, or the hosts' packages differ. Returns warnings."""
     for host in hosts:
         _check_one(host, accelerator)
     for package in hosts[0].packages:
@@ -32,8 +32,8 @@ def check_hosts(hosts: Sequence[HostInfo], accelerator: str) -> list[str]:
         warnings.append(f"nodewise has never been run on {accelerator} hardware; check its results")
     if accelerator != "cpu" and (slow := [host for host in hosts if host.compiler_lacks]):
         warnings.append(
-            f"Triton lacks {slow[0].compiler_lacks} on {format_hosts([host.name for host in slow])}, so"
-            " training there is slower"
+            f"Triton lacks {slow[0].compiler_lacks} on"
+            f" {format_hosts([host.name for host in slow])}, so training there is slower"
         )
     return warnings
 

@@ -9,12 +9,12 @@ from nodewise.cluster.preflight.host_info import HostInfo, Interface
 from nodewise.errors import UserError
 
 _FAMILIES = {4: "AF_INET", 6: "AF_INET6"}
-# Each library once, by its interface variable.
+# The communication libraries (NCCL, gloo, HCCL), by their interface variable.
 _LIBRARIES = {kind.interface: kind for kind in ACCELERATORS.values()}
 
 
 @dataclass(frozen=True)
-class Choice:
+class InterfaceChoice:
     interface: str
     address: str
 
@@ -36,7 +36,7 @@ class Network:
         usable = [self._usable(node) for node in range(len(hosts))]
         for node, own in enumerate(usable):
             if not own:
-                raise self._cut_off(node)
+                raise self._unreachable_error(node)
         common = [f for f in _FAMILIES if all(any(c.family == f for c in own) for own in usable)]
         if not common:
             found = ", ".join(
@@ -44,7 +44,7 @@ class Network:
             )
             raise UserError(f"the hosts have no address family in common: {found}.")
         self._best = [next(c for c in own if c.family == common[0]) for own in usable]
-        self.choices = [self._respect_settings(node) for node in range(len(hosts))]
+        self.choices = [self._apply_user_settings(node) for node in range(len(hosts))]
 
     def variables(self, node: int, kind: Accelerator) -> dict[str, str]:
         choice, given = self.choices[node], self._hosts[node].settings
@@ -55,13 +55,15 @@ class Network:
         master = {"MASTER_ADDR": self.choices[0].address, "MASTER_PORT": str(self._hosts[0].port)}
         return {name: value for name, value in ours.items() if name not in given} | master
 
-    def _usable(self, node: int) -> list[Choice]:
-        """Best first: loopback if all are one host, then the fastest."""
+    def _usable(self, node: int) -> list[InterfaceChoice]:
+        """The usable interfaces, best first: loopback if all are one host, then the fastest."""
         interfaces = sorted(
             self._hosts[node].interfaces, key=lambda i: (i.name != "lo", -i.megabits)
         )
         return [
-            Choice(i.name, i.addresses[0]) for i in interfaces if not self._fault(node, i, None)
+            InterfaceChoice(i.name, i.addresses[0])
+            for i in interfaces
+            if not self._fault(node, i, None)
         ]
 
     def _fault(self, node: int, interface: Interface, family: int | None) -> str | None:
@@ -75,7 +77,7 @@ class Network:
         error = self._errors[node].get(address)
         return error and f"has the address {address}, {error}"
 
-    def _cut_off(self, node: int) -> UserError:
+    def _unreachable_error(self, node: int) -> UserError:
         host = self._hosts[node]
         faults = [
             f"  {i.name} {self._fault(node, i, None)}" for i in host.interfaces if i.name != "lo"
@@ -86,7 +88,7 @@ class Network:
             " listen on arbitrary ones."
         )
 
-    def _respect_settings(self, node: int) -> Choice:
+    def _apply_user_settings(self, node: int) -> InterfaceChoice:
         host, choice = self._hosts[node], self._best[node]
         for variable, library in _LIBRARIES.items():
             wanted = host.settings.get(library.family or "")
@@ -98,26 +100,30 @@ class Network:
             culprit = variable if variable in host.settings else str(library.family)
             if not selected:
                 listed = ", ".join(interface.name for interface in host.interfaces)
-                raise self._refusal(node, culprit, f"it selects nothing usable among {listed}")
+                raise self._setting_error(
+                    node, culprit, f"it selects nothing usable among {listed}"
+                )
             # Over RDMA, sockets only introduce the ranks, and only the first interface does that.
             has_rdma = (
                 library.rdma_ports and host.rdma and host.settings.get("NCCL_IB_DISABLE") != "1"
             )
             for interface in selected[:1] if has_rdma else selected:
                 if fault := self._fault(node, interface, family):
-                    raise self._refusal(
+                    raise self._setting_error(
                         node, culprit, f"it selects {interface.name}, which {fault}"
                     )
             if not self._fault(node, selected[0], None):
-                choice = Choice(selected[0].name, selected[0].addresses[0])
+                choice = InterfaceChoice(selected[0].name, selected[0].addresses[0])
         given = host.settings.get("HCCL_IF_IP")
         if given and (
             given in self._errors[node] or all(given not in i.addresses for i in host.interfaces)
         ):
-            raise self._refusal(node, "HCCL_IF_IP", "its peers do not reach it at that address")
+            raise self._setting_error(
+                node, "HCCL_IF_IP", "its peers do not reach it at that address"
+            )
         return choice
 
-    def _refusal(self, node: int, variable: str, cause: str) -> UserError:
+    def _setting_error(self, node: int, variable: str, cause: str) -> UserError:
         host, best = self._hosts[node], self._best[node]
         works = {"FAMILY": _FAMILIES[best.family], "IP": best.address}.get(
             variable.rpartition("_")[2],
@@ -142,7 +148,11 @@ def _select(host: HostInfo, variable: str, value: str, family: int | None) -> li
 
 
 def matches(value: str, name: str, port: int | None = None) -> bool:
-    """NCCL's lists: prefixes, or after `=` whole names, and after `^` those to leave out."""
+    """Whether a list in NCCL's syntax, such as NCCL_SOCKET_IFNAME, selects the name.
+
+    Entries are prefixes. After `=` they are whole names, and after `^` they are the ones to leave
+    out.
+    """
     excludes, listed = value.startswith("^"), value.removeprefix("^")
     entries = [entry.partition(":") for entry in listed.removeprefix("=").split(",") if entry]
     found = any(

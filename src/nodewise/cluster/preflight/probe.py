@@ -6,11 +6,11 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-_PATIENCE_S = 3
+_CONNECT_TIMEOUT_S = 3
 
 
 def listen(on_loopback: bool = False, port: int = 0) -> socket.socket:
-    """On every address of both families, and on any free port if none is given."""
+    """A server on every address of both families, and on any free port if none is given."""
     if on_loopback or not socket.has_dualstack_ipv6():
         return socket.create_server(("127.0.0.1" if on_loopback else "", port), backlog=4096)
     return socket.create_server(
@@ -19,7 +19,7 @@ def listen(on_loopback: bool = False, port: int = 0) -> socket.socket:
 
 
 class Beacon:
-    """Tells callers whom they have reached, since many hosts may have one address."""
+    """A server that answers a probe with its own random name, as hosts may share an address."""
 
     def __init__(self, on_loopback: bool) -> None:
         self._server, self.name = listen(on_loopback), secrets.token_hex(8)
@@ -29,7 +29,7 @@ class Beacon:
         self._thread.start()
 
     def hand_over(self) -> socket.socket:
-        """The port is never free in between, so nothing else can take it."""
+        """Stops answering, and returns the open socket, so that nothing else can take the port."""
         self._done.set()
         self._thread.join()
         self._server.settimeout(None)
@@ -43,15 +43,15 @@ class Beacon:
 
 
 def probe_addresses(targets: list[tuple[str, int, str]]) -> list[str | None]:
-    """For each address, port and beacon's name: what went wrong, if anything."""
+    """Connects to each (address, port, beacon name). Returns an error text or None for each."""
     with ThreadPoolExecutor(256) as threads:
-        return list(threads.map(lambda target: _call(*target), targets))
+        return list(threads.map(lambda target: _probe(*target), targets))
 
 
-def _call(address: str, port: int, name: str) -> str | None:
+def _probe(address: str, port: int, name: str) -> str | None:
     try:
-        with socket.create_connection((address, port), _PATIENCE_S) as connection:
-            said = connection.recv(len(name), socket.MSG_WAITALL)
+        with socket.create_connection((address, port), _CONNECT_TIMEOUT_S) as connection:
+            answer = connection.recv(len(name), socket.MSG_WAITALL)
     except OSError as error:
         return (error.strerror or "no answer").lower()
-    return None if said == name.encode() else "another host answers"
+    return None if answer == name.encode() else "another host answers"

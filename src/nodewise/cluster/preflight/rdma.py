@@ -11,7 +11,7 @@ from nodewise.errors import UserError
 def rdma_variables(
     hosts: Sequence[HostInfo], variable: str
 ) -> tuple[list[dict[str, str]], list[str]]:
-    """Each host's variables, and warnings."""
+    """Returns the RDMA variables for each host, and warnings."""
     if any(host.settings.get("NCCL_IB_DISABLE") == "1" for host in hosts):
         return [{}] * len(hosts), []
     for host in hosts:
@@ -33,7 +33,10 @@ def rdma_variables(
 
 
 def _fastest(host: HostInfo) -> str:
-    """A slower port is the management or storage network's, and would set the pace."""
+    """The host's fastest ports.
+
+    A slower one is for management or storage, and would set the pace.
+    """
     best = max((port.is_infiniband, port.gigabits) for port in host.rdma)
     fastest = (port for port in host.rdma if (port.is_infiniband, port.gigabits) == best)
     return "=" + ",".join(f"{port.device}:{port.port}" for port in fastest)

@@ -14,7 +14,7 @@ from nodewise.cluster.preflight.rdma import rdma_variables
 from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.specs.tasks import DoctorTask, Task, TrainTask
 
-# In a larger job, a node calls only the first node and its next few neighbours.
+# In a larger job, a node probes only the first node and its next few neighbours.
 _PEERS = 8
 
 
@@ -45,7 +45,7 @@ def run_preflight(nodes: Nodes, task: Task, cluster: Cluster, on_loopback: bool)
             "name": task.run.config.train.engine,
             **task.run.config.engine.model_dump(include={"python", "entry"}),
         }
-    replies = _ask(
+    replies = _ask_all_nodes(
         nodes, "survey", on_loopback=on_loopback, accelerator=cluster.accelerator, **paths
     )
     hosts = list(map(HostInfo.model_validate, replies))
@@ -68,7 +68,7 @@ def run_preflight(nodes: Nodes, task: Task, cluster: Cluster, on_loopback: bool)
     return Preflight(hosts, variables, warnings, round(time.perf_counter() - started, 3))
 
 
-def _ask(nodes: Nodes, kind: str, **fields: object) -> list[Message]:
+def _ask_all_nodes(nodes: Nodes, kind: str, **fields: object) -> list[Message]:
     nodes.broadcast(kind, **fields)
     replies: dict[int, Message] = {}
     while len(replies) < len(nodes.hosts):
@@ -84,7 +84,9 @@ def _probe(nodes: Nodes, hosts: Sequence[HostInfo]) -> list[dict[str, str]]:
     ]
     targets = [[(address, hosts[p].port, hosts[p].beacon) for p, address in own] for own in calls]
     errors: list[dict[str, str]] = [{} for _ in hosts]
-    for caller, own, reply in zip(hosts, calls, _ask(nodes, "probe", targets=targets), strict=True):
+    for caller, own, reply in zip(
+        hosts, calls, _ask_all_nodes(nodes, "probe", targets=targets), strict=True
+    ):
         for (peer, address), error in zip(own, reply["errors"], strict=True):
             if error and address in candidates(caller):
                 errors[peer].setdefault(address, f"as {caller.name} itself has")

@@ -1,4 +1,4 @@
-"""Questions and orders to Slurm."""
+"""Wrappers of sinfo, squeue, scontrol and scancel."""
 
 import re
 import shutil
@@ -12,12 +12,12 @@ from nodewise.errors import NodewiseError
 
 _DEVICES = {kind.gres for kind in ACCELERATORS.values() if kind.gres}
 _BUSY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily unavailable|standby mode")
-_PAUSES_S = (1, 5, 15, 30)
+_RETRY_DELAYS_S = (1, 5, 15, 30)
 
 
 @dataclass(frozen=True)
 class Partition:
-    """Sizes are those of its largest node."""
+    """A Slurm partition. Its CPUs, memory and devices are those of its largest node."""
 
     name: str
     is_default: bool
@@ -33,7 +33,7 @@ class Partition:
 class QueuedJob:
     id: str
     state: str
-    # Its nodes, or why it waits.
+    # The job's nodes, or the reason why it is pending.
     where: str
 
 
@@ -43,7 +43,7 @@ def available() -> bool:
 
 def partitions() -> dict[str, Partition]:
     rows: dict[str, list[list[str]]] = {}
-    for line in _ask("sinfo", "--noheader", "--exact", "--all", "--format=%P|%l|%D|%c|%m|%G"):
+    for line in _run("sinfo", "--noheader", "--exact", "--all", "--format=%P|%l|%D|%c|%m|%G"):
         name, *fields = line.split("|")
         rows.setdefault(name, []).append(fields)
     found = [
@@ -62,20 +62,20 @@ def partitions() -> dict[str, Partition]:
 
 
 def device_count(gres: str, name: str) -> int:
-    """From GRES such as `gpu:h100:8(S:0-1),nic:2`."""
+    """How many devices called `name` a GRES string such as `gpu:h100:8(S:0-1),nic:2` has."""
     entries = (entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(","))
     return sum(int(e[-1]) if e[-1].isdigit() else 1 for e in entries if e[0] == name)
 
 
 def allocated_hosts(job: str) -> list[str]:
-    """In the order in which `srun` numbers them."""
-    (nodes,) = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%N")
-    return _ask("scontrol", "show", "hostnames", nodes)
+    """The job's hosts, in the order in which `srun` numbers them."""
+    (nodes,) = _run("squeue", "--noheader", f"--jobs={job}", "--format=%N")
+    return _run("scontrol", "show", "hostnames", nodes)
 
 
 def job_times(job: str, patient: bool = True) -> tuple[int, int | None]:
-    """Seconds run, and seconds left if there is a limit."""
-    (line,) = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%M %L", patient=patient)
+    """The seconds that the job has run, and the seconds that it has left if it has a limit."""
+    (line,) = _run("squeue", "--noheader", f"--jobs={job}", "--format=%M %L", patient=patient)
     elapsed, left = map(_seconds, line.split())
     return elapsed or 0, left
 
@@ -88,27 +88,27 @@ def _seconds(text: str) -> int | None:
 
 
 def jobs_named(name: str) -> list[QueuedJob]:
-    """Those that wait or run."""
-    lines = _ask("squeue", "--noheader", "--all", f"--name={name}", "--format=%i|%T|%R")
+    """The pending and running jobs of that name."""
+    lines = _run("squeue", "--noheader", "--all", f"--name={name}", "--format=%i|%T|%R")
     return [QueuedJob(*(part.strip("()") for part in line.split("|", 2))) for line in lines]
 
 
 def is_running(job: str) -> bool:
-    return _ask("squeue", "--noheader", f"--jobs={job}", "--format=%T") == ["RUNNING"]
+    return _run("squeue", "--noheader", f"--jobs={job}", "--format=%T") == ["RUNNING"]
 
 
 def requeue(job: str) -> None:
-    _ask("scontrol", "requeue", job)
+    _run("scontrol", "requeue", job)
 
 
 def cancel(jobs: list[str]) -> None:
     if jobs:
-        _ask("scancel", "--quiet", *jobs)
+        _run("scancel", "--quiet", *jobs)
 
 
-def _ask(*command: str, patient: bool = True) -> list[str]:
-    """A busy or restarting controller is asked again."""
-    pauses = list(_PAUSES_S if patient else ())
+def _run(*command: str, patient: bool = True) -> list[str]:
+    """The command's output lines. With `patient`, a busy or restarting slurmctld is retried."""
+    delays = list(_RETRY_DELAYS_S if patient else ())
     while True:
         try:
             done = subprocess.run(
@@ -119,6 +119,6 @@ def _ask(*command: str, patient: bool = True) -> list[str]:
             cause = done.stderr.strip()
         except (OSError, subprocess.TimeoutExpired) as error:
             cause = str(error)
-        if not (pauses and _BUSY.search(cause)):
+        if not (delays and _BUSY.search(cause)):
             raise NodewiseError(f"{' '.join(command)} failed: {cause}")
-        time.sleep(pauses.pop(0))
+        time.sleep(delays.pop(0))

@@ -11,14 +11,14 @@ from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.specs.architecture import Architecture
 from nodewise.errors import UserError, did_you_mean
 
-# In the names of Snakemake's Slurm plugin.
+# The keys are the resource names of Snakemake's Slurm plugin.
 Resources = dict[str, int | str]
 
 _CPUS_PER_RANK = 4
 _CPU_JOB_CPUS = 8
 _PROCESS_MB = 4096
 # Models that need more than this for the comparison of logits go without it.
-_LOGIT_PROOF_MB = 96 * 1024
+_MAX_LOGIT_CHECK_MB = 96 * 1024
 # sbatch options that have a config key, which the plugin refuses among the extra ones.
 _HAS_KEY = {
     **{"--partition": "partition", "-p": "partition", "--account": "account", "-A": "account"},
@@ -27,14 +27,14 @@ _HAS_KEY = {
     **{"--cpus-per-task": "cpus_per_node", "-c": "cpus_per_node"},
     **{"--ntasks": "nodes", "-n": "nodes", "--ntasks-per-node": "devices_per_node"},
 }
-_PLUGINS_OWN = (
+_SET_BY_PLUGIN = (
     *("--job-name", "-J", "--output", "-o", "--error", "-e", "--export", "--comment", "--parsable"),
     *("--workdir", "--chdir", "-D", "--clusters", "--ntasks-per-gpu", "--cpus-per-gpu"),
 )
 
 
 def find_partition(key: str, name: str | None, known: dict[str, Partition]) -> Partition | None:
-    """Of a comma-separated list, the first. None if Slurm could not be asked."""
+    """The named partition (of a list, the first). None if Slurm could not be asked."""
     if not known:
         return None
     for one in name.split(",") if name else ():
@@ -60,7 +60,10 @@ def training_resources(
     loads_whole: bool = False,
     saves: bool = True,
 ) -> Resources:
-    """With `loads_whole`, each rank holds all the weights in host memory at first."""
+    """The resources of a job that runs ranks on the training nodes.
+
+    With `loads_whole`, each rank holds all the weights in host memory at first.
+    """
     ranks = max(cluster.ranks_per_node)
     device = ACCELERATORS[cluster.accelerator].gres
     gres = cluster.gres or (f"{device}:{ranks}" if device else "")
@@ -70,21 +73,22 @@ def training_resources(
             f" not {gres}. Use gpu:{ranks}, and choose the type by --constraint in sbatch_args."
         )
     if on:
-        _within("cluster.nodes", cluster.nodes, on.nodes, on)
+        _check_limit("cluster.nodes", cluster.nodes, on.nodes, on)
         key = "cluster.gres" if cluster.gres else "cluster.devices_per_node"
         for name, count in on.devices.items():
-            _within(key, device_count(gres, name), count, on, f" {name.upper()}s a node")
+            _check_limit(key, device_count(gres, name), count, on, f" {name.upper()}s a node")
     # A checkpoint's 14 bytes a weight pass through host memory; CPU ranks train there as well.
     copies = 14 / cluster.nodes + (16 * ranks if cluster.accelerator == "cpu" else 2)
     # A job that only runs the model holds it once, and a copy while it loads.
     copies = copies + 4 * ranks * loads_whole if saves else 8
-    proof = _proof_mb(weights) * saves
-    wanted_mb = ranks * _PROCESS_MB + max(proof, math.ceil(weights * copies / 2**20))
+    logit_check = _logit_check_mb(weights) * saves
+    wanted_mb = ranks * _PROCESS_MB + max(logit_check, math.ceil(weights * copies / 2**20))
     extra, constraint = _extra_arguments(cluster.sbatch_args)
     return _common(cluster, cluster.partition, cluster.qos) | {
         "nodes": cluster.nodes,
         "tasks": cluster.nodes,
-        # With any `mpi`, the plugin leaves `srun` to us. Without the 0, it asks a task per GPU.
+        # If `mpi` is set at all, the plugin leaves `srun` to us. Unless `tasks_per_gpu` is 0, it
+        # asks for a task per GPU.
         "mpi": "",
         "tasks_per_gpu": 0,
         "slurm_extra": shlex.join(["--ntasks-per-node=1", *extra]),
@@ -97,11 +101,11 @@ def training_resources(
 
 
 def cpu_resources(cluster: Cluster, model: Architecture | None, on: Partition | None) -> Resources:
-    """For conversion, or with no model for preprocessing."""
+    """The resources of the conversion job or, if `model` is None, of the preprocessing job."""
     wanted_mb = 2 * _PROCESS_MB
     if model:
         wanted_mb += max(
-            _proof_mb(model.weights), 12 * model.vocab_size * model.hidden_size // 2**20
+            _logit_check_mb(model.weights), 12 * model.vocab_size * model.hidden_size // 2**20
         )
     return _common(cluster, cluster.cpu_partition, cluster.cpu_qos or cluster.qos) | {
         "nodes": 1,
@@ -116,13 +120,13 @@ def _common(cluster: Cluster, partition: str | None, qos: str | None) -> Resourc
     return {name: value for name, value in given.items() if value}
 
 
-def _proof_mb(weights: int) -> int:
+def _logit_check_mb(weights: int) -> int:
     needed = 8 * weights // 2**20
-    return needed if needed <= _LOGIT_PROOF_MB else 0
+    return needed if needed <= _MAX_LOGIT_CHECK_MB else 0
 
 
 def _extra_arguments(given: list[str]) -> tuple[list[str], str | None]:
-    """The plugin takes a constraint only as a resource of its own."""
+    """Splits off `--constraint`, which the plugin takes only as a resource of its own."""
     try:
         words = [word for text in given for word in shlex.split(text)]
     except ValueError as error:
@@ -133,7 +137,7 @@ def _extra_arguments(given: list[str]) -> tuple[list[str], str | None]:
         option, _, value = word.partition("=")
         if option in _HAS_KEY:
             raise UserError(f"cluster.sbatch_args: set cluster.{_HAS_KEY[option]} for {option}.")
-        if option in _PLUGINS_OWN:
+        if option in _SET_BY_PLUGIN:
             raise UserError(
                 f"cluster.sbatch_args: leave out {option}, which Snakemake sets itself."
             )
@@ -146,7 +150,7 @@ def _extra_arguments(given: list[str]) -> tuple[list[str], str | None]:
 
 def _cpus(given: int | None, wanted: int, on: Partition | None) -> int:
     if given and on:
-        _within("cluster.cpus_per_node", given, on.cpus, on)
+        _check_limit("cluster.cpus_per_node", given, on.cpus, on)
     return given or min(wanted, on.cpus if on else wanted)
 
 
@@ -155,18 +159,18 @@ def _memory(key: str, given: str | None, wanted_mb: int, on: Partition | None) -
         # Sites keep part of a node's memory for the system.
         return min(wanted_mb, max(1, int(on.memory_mb * 0.9))) if on else wanted_mb
     if on:
-        _within(key, units.megabytes(given), on.memory_mb, on, " MB")
+        _check_limit(key, units.megabytes(given), on.memory_mb, on, " MB")
     return units.megabytes(given)
 
 
 def _minutes(key: str, given: str | None, wanted: int, on: Partition | None) -> int:
     limit = on.max_minutes if on else None
     if given and on and limit:
-        _within(key, units.minutes(given), limit, on, " minutes")
+        _check_limit(key, units.minutes(given), limit, on, " minutes")
     return units.minutes(given) if given else min(wanted, limit or wanted)
 
 
-def _within(key: str, asked: int, limit: int, on: Partition, unit: str = "") -> None:
+def _check_limit(key: str, asked: int, limit: int, on: Partition, unit: str = "") -> None:
     if asked > limit:
         raise UserError(
             f"{key} asks for {asked}{unit}, but partition {on.name} offers at most {limit}, so the"

@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """Text that would be taken for a formula gets an apostrophe before it."""
+    """Writes a CSV file. Text that would be taken for a formula gets an apostrophe before it."""
     lines = []
     for row in rows:
         # With the usual line end, a cell that holds either half of it is quoted.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-# For a config, which may hold secrets in `cluster.env` or `tracking.uri`.
+# The mode of a config file, which may hold secrets in `cluster.env` or `tracking.uri`.
 PRIVATE = 0o600
 
 
@@ -40,7 +40,10 @@ def read_json(path: Path, default: Any = None) -> Any:
 
 
 def wait_for_file(path: Path, seconds: float) -> bool:
-    """For what another host has written. Listing the folder makes an NFS client look again."""
+    """Waits for a file that another host has written, and returns whether it appeared.
+
+    The folder is listed, since that makes an NFS client look again.
+    """
     deadline = time.monotonic() + seconds
     while not (found := any(path.parent.glob(f"{path.name}*")) and path.exists()):
         if time.monotonic() >= deadline:
@@ -89,7 +92,10 @@ def lines_after(path: Path, step: int) -> list[dict[str, Any]]:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For a file that nothing will write into."""
+    """Hard-links the file, or else copies it.
+
+    Use it only for a file that nothing will write into.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     (partial := target.with_name(f".{target.name}.new")).unlink(missing_ok=True)
     try:

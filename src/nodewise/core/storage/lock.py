@@ -38,19 +38,19 @@ def locked(
     """Hold the lock. If a live process has it, wait for it or raise LockHeld."""
     claim = _acquire(folder, what, wait, meanwhile)
     done = threading.Event()
-    heart = threading.Thread(target=_beat, args=(claim, what, done), daemon=True)
-    heart.start()
+    heartbeat = threading.Thread(target=_heartbeat, args=(claim, what, done), daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         done.set()
-        heart.join()
+        heartbeat.join()
         with contextlib.suppress(FileNotFoundError):
             os.utime(claim, (_RELEASED, _RELEASED))
 
 
 def holder_of(folder: Path) -> str | None:
-    """Who has the lock, as far as can be told without taking it."""
+    """Who holds the lock, as far as can be told without taking it."""
     while folder.is_dir() and (top := max(_claims(folder), default=0)):
         with contextlib.suppress(FileNotFoundError):
             found = _holder(folder / str(top), now=time.time())
@@ -128,7 +128,7 @@ def _holder(claim: Path, now: float) -> tuple[str, float, bool] | None:
         return None
 
 
-def _beat(claim: Path, what: str, done: threading.Event) -> None:
+def _heartbeat(claim: Path, what: str, done: threading.Event) -> None:
     while not done.wait(HEARTBEAT_S):
         try:
             os.utime(claim)

@@ -47,10 +47,11 @@ class RunFolder:
         self.markers = self.work / "done"
         self.submissions = self.work / "submissions"
         self.submitted = self.work / "submitted.json"
-        # On a host with a disk of its own, the ranks' run folder; and here, the copy of it.
+        # A host with a disk of its own uses `remote_folder` as the ranks' run folder. `copied_back`
+        # is this host's copy of that.
         self.remote_folder = self.work / "stand-in"
         self.copied_back = self.work / "gathered"
-        # Names that host for as long as it may hold results that are not here.
+        # This file names that host for as long as it may hold results that are not here.
         self.copy_back_pending = self.work / "ungathered.json"
 
     def study_of(self, stage: str) -> StudyFolder:

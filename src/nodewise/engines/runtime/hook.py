@@ -36,13 +36,13 @@ _NAMES = {
 _GRPO_PHASES = {"_generate_completions": "gen", "_score_completions": "reward"}
 
 
-class _Steps:
+class _StepCallback:
     """A Trainer's callback. A step is reported once its validation and its save are over."""
 
-    def __init__(self, trainer: Any, box: Path) -> None:
+    def __init__(self, trainer: Any, mailbox: Path) -> None:
         import torch
 
-        self._torch, self._box, self._device = torch, box, trainer.args.device
+        self._torch, self._mailbox, self._device = torch, mailbox, trainer.args.device
         self._devices = getattr(torch, self._device.type)
         self._line: dict[str, float] = {}
         self._seconds: dict[str, float] = collections.defaultdict(float)
@@ -54,8 +54,8 @@ class _Steps:
             if hasattr(trainer, name):
                 setattr(trainer, name, self._timed(getattr(trainer, name), phase))
                 self._update = "update_actor"
-        trainer.model.register_forward_pre_hook(self._see_mask, with_kwargs=True)
-        trainer.model.get_input_embeddings().register_forward_pre_hook(self._count)
+        trainer.model.register_forward_pre_hook(self._remember_mask, with_kwargs=True)
+        trainer.model.get_input_embeddings().register_forward_pre_hook(self._count_tokens)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("on_"):
@@ -74,7 +74,7 @@ class _Steps:
         self._is_in_step = True
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        (self._box / "pulse").touch()
+        (self._mailbox / "pulse").touch()
 
     on_prediction_step = on_substep_end
 
@@ -84,7 +84,7 @@ class _Steps:
     def on_step_end(self, arguments: Any, state: Any, control: Any, **__: Any) -> None:
         self._lap("optimizer" if self._update == "compute" else self._update)
         # The request to save reaches the nodes at different times, so the ranks must agree on it.
-        tokens, asked = self._summed(int(self._tokens), (self._box / "save").exists())
+        tokens, asked = self._all_reduce_sum(int(self._tokens), (self._mailbox / "save").exists())
         seconds = sum(self._seconds.values())
         self._line = {f"timing_s/{phase}": each for phase, each in self._seconds.items()}
         self._line.update({"step": state.global_step, "timing_s/step": seconds})
@@ -104,8 +104,8 @@ class _Steps:
         self._pause("testing")
 
     def on_save(self, arguments: Any, state: Any, *_: Any, **__: Any) -> None:
-        # Until all are here, some rank may still be writing its part.
-        self._summed(0)
+        # This is a barrier: until all ranks reach it, one may still be writing its part.
+        self._all_reduce_sum(0)
         self._pause("save_checkpoint")
         self._report()
         if state.is_world_process_zero:
@@ -137,21 +137,21 @@ class _Steps:
             self._lap(self._update)
             result = work(*arguments, **keywords)
             self._lap(phase)
-            (self._box / "pulse").touch()
+            (self._mailbox / "pulse").touch()
             return result
 
         return timed
 
-    def _see_mask(self, _: Any, __: Any, keywords: dict[str, Any]) -> None:
+    def _remember_mask(self, _: Any, __: Any, keywords: dict[str, Any]) -> None:
         self._mask = keywords.get("attention_mask")
 
-    def _count(self, _: Any, given: tuple[Any, ...]) -> None:
-        """Tokens that take a gradient, without padding where a mask shows it."""
+    def _count_tokens(self, _: Any, given: tuple[Any, ...]) -> None:
+        """Counts the tokens that take a gradient, without padding where a mask shows it."""
         if given and self._is_in_step and self._torch.is_grad_enabled():
             is_plain = getattr(self._mask, "shape", None) == given[0].shape
             self._tokens += self._mask.ne(0).sum() if is_plain else given[0].numel()
 
-    def _summed(self, *numbers: int) -> list[int]:
+    def _all_reduce_sum(self, *numbers: int) -> list[int]:
         total = self._torch.tensor(numbers, dtype=self._torch.int64, device=self._device)
         if self._torch.distributed.is_initialized():
             self._torch.distributed.all_reduce(total)
@@ -163,7 +163,7 @@ class _Steps:
         return int(self._devices.max_memory_allocated())
 
 
-def _watch_trainers(box: Path) -> None:
+def _watch_trainers(mailbox: Path) -> None:
     import torch
     from transformers import Trainer
 
@@ -175,14 +175,14 @@ def _watch_trainers(box: Path) -> None:
 
     @functools.wraps(train)
     def watched(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.add_callback(_Steps(self, box))
+        self.add_callback(_StepCallback(self, mailbox))
         return train(self, *arguments, **keywords)
 
     Trainer.train = watched
 
 
 def _require_resumable(arguments: tuple[str, ...]) -> None:
-    """Megatron-LM would train and save, and fail only at its first restart."""
+    """Exits at once where Megatron-LM would train and save, and fail only at its first restart."""
     has_adam = any(map(importlib.util.find_spec, ("transformer_engine", "apex")))
     if {"--use-distributed-optimizer", "--save"} <= set(arguments) and not has_adam:
         sys.exit(
@@ -192,15 +192,15 @@ def _require_resumable(arguments: tuple[str, ...]) -> None:
 
 
 def main(log: str, entry: str, *arguments: str) -> None:
-    box = Path(os.environ["NODEWISE_MAILBOX"])
+    mailbox = Path(os.environ["NODEWISE_MAILBOX"])
     faulthandler.enable()
     # Ray's driver is no rank.
-    faulthandler.register(signal.SIGUSR2, (box / f"stack-{os.getenv('RANK', '0')}").open("w"))
-    # As Python would set it for the entry itself.
+    faulthandler.register(signal.SIGUSR2, (mailbox / f"stack-{os.getenv('RANK', '0')}").open("w"))
+    # `sys.path[0]` is set as Python would set it for the entry itself.
     sys.path[0] = str(Path(entry).absolute().parent if entry.endswith(".py") else Path.cwd())
     sys.argv = [entry, *arguments]
     if log == "trainer":
-        _watch_trainers(box)
+        _watch_trainers(mailbox)
     if log == "megatron-lm":
         _require_resumable(arguments)
     if entry.endswith(".py"):

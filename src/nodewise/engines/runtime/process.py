@@ -12,15 +12,16 @@ from pathlib import Path
 
 from nodewise.core.process_signals import die_with_parent
 
-_TICK_S, _LAST_WORDS_S = 0.5, 2
+_TICK_S, _DRAIN_S = 0.5, 2
 # These trainers report to nobody, and start no launcher of their own.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "PYTHONUNBUFFERED": "1"}
 
 
 def with_environment_on_path(python: str, variables: dict[str, str]) -> dict[str, str]:
-    """Trainers compile with the `python3` and `ninja` on PATH, which must be their environment's.
+    """Puts the `bin` of the trainer's venv or conda environment first on PATH.
 
-    A system's own folder is not put first, where it would hide the compilers of a site's modules.
+    Trainers compile with the `python3` and `ninja` on PATH, which must be their environment's. A
+    system's own folder is not put first, where it would hide the compilers of a site's modules.
     """
     path = variables.get("PATH", os.defpath)
     own, found = (Path(shutil.which(name, path=path) or name) for name in (python, "python3"))
@@ -48,7 +49,7 @@ class EngineProcess:
             preexec_fn=prepare,
         )
         self._lines = queue.SimpleQueue[str | None]()
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._relay_output, daemon=True).start()
 
     @property
     def status(self) -> int | None:
@@ -58,13 +59,13 @@ class EngineProcess:
         self._process.send_signal(number)
 
     def lines(self) -> Iterator[str | None]:
-        """Until it has ended, with None whenever it is silent for a moment."""
+        """Yields output lines until the process ends, and None whenever it is briefly silent."""
         while True:
             has_ended = self.status is not None
             try:
-                line = self._lines.get(timeout=_LAST_WORDS_S if has_ended else _TICK_S)
+                line = self._lines.get(timeout=_DRAIN_S if has_ended else _TICK_S)
             except queue.Empty:
-                # Its own children may keep the pipe open.
+                # The process's children may keep the pipe open.
                 if has_ended:
                     return
                 yield None
@@ -74,7 +75,7 @@ class EngineProcess:
                 return
             yield line
 
-    def _listen(self) -> None:
+    def _relay_output(self) -> None:
         for line in self._process.stdout or ():
             if line.strip():
                 sys.stdout.write(line)

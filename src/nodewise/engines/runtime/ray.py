@@ -19,7 +19,14 @@ _POLL_S = 0.5
 # waits for ever where there are fewer.
 _SPARE_CPUS, _CPUS_PER_DEVICE = 12, 3
 # A trainer that finds these takes itself for a rank, and Ray would hand them to every worker.
-_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
 _AWAIT_NODES = """
 import ray, sys, time
 ray.init(log_to_driver=False)
@@ -33,9 +40,9 @@ class Ray:
     def __init__(self, config: Config) -> None:
         self._config, self._python = config, interpreter(config.engine.python)
         self._head = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        self.variables = {k: v for k, v in os.environ.items() if k not in _OF_A_RANK} | {
+        self.variables = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES} | {
             "RAY_ADDRESS": "{}:{}".format(*self._head),
-            # Without one, whoever reaches the port may run code as this user.
+            # Without a token, whoever reaches the port may run code as this user.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.environ["NODEWISE_LAUNCH_TOKEN"],
         }
@@ -45,7 +52,7 @@ class Ray:
 
     @contextlib.contextmanager
     def head(self) -> Iterator[None]:
-        """Within the block, every node has joined."""
+        """Starts Ray's head, and enters the block once every node has joined."""
         cluster = self._config.cluster
         # Ray's sockets lie in here, so the path must be short.
         with tempfile.TemporaryDirectory(
@@ -67,7 +74,10 @@ class Ray:
             yield
 
     def serve(self) -> None:
-        """Until the head has gone. If that was a failure, the head's node reports it."""
+        """Runs a Ray worker until the head has gone.
+
+        If the head failed, its own node reports that.
+        """
         self._await_head(None)
         own = self._start(f"--address={self.variables['RAY_ADDRESS']}")
         while own.status is None and self._is_head_up():
@@ -90,7 +100,10 @@ class Ray:
         )
 
     def _own_address(self) -> str:
-        """By which it reaches the head. Left alone, Ray looks for a route to the internet."""
+        """The address by which this node reaches the head.
+
+        Ray would look for a route to the internet.
+        """
         family, kind, _, _, head = socket.getaddrinfo(*self._head, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(head)
@@ -105,7 +118,7 @@ class Ray:
             time.sleep(_POLL_S)
 
     def _is_head_up(self) -> bool:
-        """A head that is too busy to answer is still there."""
+        """Whether the head's port is open. A head that is too busy to answer counts as up."""
         try:
             socket.create_connection(self._head, timeout=5).close()
         except TimeoutError:

@@ -1,4 +1,4 @@
-"""Keeps the run's folder as our own trainer would, from another's output and checkpoints."""
+"""Turns another trainer's output and checkpoints into the run folder that ours would write."""
 
 import contextlib
 import json
@@ -27,11 +27,12 @@ _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 class EngineRecorder:
     def __init__(self, task: TrainTask) -> None:
         assert task.handover is not None
-        self._task, self._handover, self._folder = task, task.handover, RunFolder(task.run.folder)
+        self._task, self._command, self._folder = task, task.handover, RunFolder(task.run.folder)
         readers = {"verl": VerlReader, "megatron-lm": MegatronReader}
-        self._reader: Any = readers.get(self._handover.log, lambda: None)()
+        self._reader: Any = readers.get(self._command.log, lambda: None)()
         self.step = self._saved = task.done
-        # It may name a step that was never recorded, which this launch is to write anew.
+        # An old tracker file may name a step that was never recorded, which this launch will write
+        # anew.
         self._tracker = self._folder.engine / folders.TRACKER
         self._tracker.unlink(missing_ok=True)
         if task.done:
@@ -47,23 +48,26 @@ class EngineRecorder:
             self._append(step)
 
     def on_idle(self) -> None:
-        """A step is held back for the lines that may follow it, but none follow its save."""
-        if self._tracked() > self.step:
+        """Is called while the trainer prints nothing.
+
+        A step is held back for the log lines that may follow it, but none follow its save.
+        """
+        if self._tracker_step() > self.step:
             self._flush()
-        self._look_for_saves()
+        self._link_new_checkpoint()
 
     def _flush(self) -> None:
         for step in self._reader.newly_whole(has_ended=True) if self._reader else ():
             self._append(step)
 
-    def _tracked(self) -> int:
+    def _tracker_step(self) -> int:
         with contextlib.suppress(OSError, ValueError):
             return int(self._tracker.read_text())
         return 0
 
-    def _look_for_saves(self) -> None:
+    def _link_new_checkpoint(self) -> None:
         """A checkpoint counts only once its step is recorded, as a resumed run skips that."""
-        if self._saved < (step := self._tracked()) <= self.step:
+        if self._saved < (step := self._tracker_step()) <= self.step:
             theirs = self._checkpoint(step)
             folders.seal(theirs)
             folders.link_iteration(self._folder.checkpoints, step, theirs)
@@ -72,7 +76,7 @@ class EngineRecorder:
 
     def close(self, was_asked_to_stop: bool) -> None:
         self._flush()
-        self._look_for_saves()
+        self._link_new_checkpoint()
         task = self._task
         last = task.stop_after or task.steps
         if task.purpose != "run" and self.step == last:
@@ -83,7 +87,7 @@ class EngineRecorder:
         elif not was_asked_to_stop:
             what = "saved nothing after" if self.step == last else "ended after"
             raise UserError(
-                f"{self._handover.package} {what} step {min(self.step, last)} of {last}, with no"
+                f"{self._command.package} {what} step {min(self.step, last)} of {last}, with no"
                 " error. See whether an argument in engine.args ends it early or stops its saves."
             )
 
@@ -99,17 +103,20 @@ class EngineRecorder:
                     link_or_copy(file, export / file.relative_to(source))
 
     def _model_in(self, checkpoint: Path) -> Path | None:
-        """None where only the trainer's own tools can make a model of it, as of FSDP's shards."""
+        """The checkpoint's folder of weights, or None if only the trainer's tools can merge them.
+
+        That is so for FSDP's shards.
+        """
         # With adapters, verl saves weights under names that transformers would pass over.
         if any(checkpoint.glob("actor/lora_train_meta.json")):
             return None
-        files = (Path(self._handover.model_in, name) for name in _WEIGHTS)
+        files = (Path(self._command.model_in, name) for name in _WEIGHTS)
         return next((f.parent for file in files for f in checkpoint.glob(str(file))), None)
 
     def _append(self, metrics: dict[str, Any]) -> None:
         if (step := int(metrics["step"])) <= self.step:
             return
-        # There is none while fp16 finds its scale, or a critic warms up.
+        # A step has no loss while fp16 finds its scale, or while a critic warms up.
         if not math.isfinite(loss := metrics.get("train/loss", 0)):
             raise Diverged(
                 f"step {step} gave a loss of {loss}. Earlier checkpoints are kept. Lower train.lr"
@@ -122,10 +129,10 @@ class EngineRecorder:
         append_line(self._folder.metrics, finite | {"step": step, "time": round(time.time(), 3)})
         self.step = step
         mailbox.report_progress()
-        self._look_for_saves()
+        self._link_new_checkpoint()
 
     def _prune(self) -> None:
         folders.prune(self._folder.checkpoints, self._task.run.config.train.keep_checkpoints)
 
     def _checkpoint(self, step: int) -> Path:
-        return self._folder.engine / self._handover.checkpoint.format(step)
+        return self._folder.engine / self._command.checkpoint.format(step)

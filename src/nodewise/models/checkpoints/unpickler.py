@@ -1,7 +1,8 @@
 """Reads a pickle without running it: nothing that it names is imported or called.
 
 Checkpoints are full of enums, NumPy states and classes of packages that are not installed here.
-torch's `weights_only` refuses them. Here each becomes a `Record`, which only keeps its fields.
+torch's `weights_only` refuses them. Here each becomes a `Placeholder`, which only keeps its
+fields.
 """
 
 import collections
@@ -11,8 +12,8 @@ from typing import Any
 
 TRUST = "If you trust its source, set model.trust_pickle: true, or give convert --trust-pickle."
 
-# Safety does not rest on these lists, as a record does nothing. They tell the user of a file that
-# reaches for the operating system. `commands` and `__builtin__` are protocol 2's spellings.
+# Safety does not rest on these lists, as a placeholder is inert. They tell the user of a file
+# that reaches for the operating system. `commands` and `__builtin__` are protocol 2's spellings.
 _STANDARD = sys.stdlib_module_names | {"commands", "__builtin__"}
 _DATA_MODULES = frozenset(
     {"argparse", "array", "collections", "copyreg", "dataclasses", "datetime", "decimal", "enum"}
@@ -49,7 +50,7 @@ def placeholder_class(module: str, name: str) -> type[Placeholder]:
 
 
 def torch_name(value: Any) -> str:
-    """Of a dtype or a storage class, real or recorded."""
+    """Of a dtype or a storage class, real or a placeholder."""
     return (value.__name__ if isinstance(value, type) else str(value)).removeprefix("torch.")
 
 

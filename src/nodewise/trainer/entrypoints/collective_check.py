@@ -18,7 +18,7 @@ from nodewise.core.storage.files import write_json
 from nodewise.core.storage.run_folder import RunFolder
 
 _DEADLINE_S = 180
-# The size of the large message, and the GB/s below which a link is slow: 10 Gbit Ethernet is.
+# The bytes of the large message, and the GB/s below which a link is slow, as 10 Gbit Ethernet is.
 _CPU, _ACCELERATOR = (2**20, 0.01), (2**26, 1.5)
 
 
@@ -79,7 +79,7 @@ def _measure(name: str, group: Any, size: int, device: torch.device) -> dict[str
 
     def seconds(elements: int, times: int) -> float:
         taken = []
-        # The first also connects the group.
+        # The first all-reduce also connects the group, so it is not counted.
         for _ in range(1 + times):
             ones, started = torch.ones(elements, device=device), time.perf_counter()
             dist.all_reduce(ones, group=group)
@@ -93,7 +93,7 @@ def _measure(name: str, group: Any, size: int, device: torch.device) -> dict[str
     finally:
         timer.cancel()
     mailbox.report_progress()
-    # As nccl-tests counts it: what each link carries in a ring.
+    # Bus bandwidth is counted as in nccl-tests: by what each link carries in a ring.
     carried = 2 * size * (len(members) - 1) / len(members)
     speed = {"latency_s": latency, "bus_gb_per_s": carried / large / 1e9}
     return {"ranks": members, "message_bytes": size, **speed}

@@ -11,7 +11,7 @@ from nodewise.errors import UserError
 
 @contextlib.contextmanager
 def verify_unchanged(files: Sequence[InputFile], cache: Path) -> Iterator[None]:
-    """The files are as they were at submission, both before the block and after it."""
+    """Checks, before the block and after it, that the files are as they were at submission."""
     _check(files, cache)
     yield
     _check(files, cache)

@@ -16,7 +16,7 @@ class Attempt(BaseModel):
     after_step: int
     started: float
     seconds: float = 0
-    # Stays `lost` if the leader itself dies.
+    # The outcome stays `lost` if the leader itself dies.
     outcome: str = "lost"
 
 
@@ -26,13 +26,15 @@ class Attempts(BaseModel):
 
 
 class AttemptLog:
+    """Adds one attempt to the file, and keeps its duration and outcome up to date."""
+
     def __init__(self, folder: RunFolder, attempt: Attempt) -> None:
         self._path, self._own, self._all = folder.attempts, attempt, _read(folder)
         self._all.attempts.append(attempt)
 
     @property
     def failures_here(self) -> int:
-        """This command's earlier attempts that failed without getting past this checkpoint."""
+        """How many of this command's earlier attempts failed at the same checkpoint."""
         here = (self._own.submission, self._own.after_step)
         earlier = (a for a in self._all.attempts[:-1] if (a.submission, a.after_step) == here)
         return sum(attempt.outcome not in ("finished", "stopped") for attempt in earlier)

@@ -19,10 +19,10 @@ from nodewise.workflow.plan.checks import check_inputs
 from nodewise.workflow.plan.inputs import resolve_inputs
 
 # More weights than this are spread over a node's devices.
-_ONE_DEVICE = 8e9
+_MAX_WEIGHTS_ON_ONE_DEVICE = 8e9
 
 
-def _why_not(run: RunSpec) -> str | None:
+def _why_not_evaluable(run: RunSpec) -> str | None:
     if run.model.shape is None:
         return "the model is not of a family that the mcore engine supports"
     if any(given_in(run.config).get(name) for name in ENGINES[run.config.train.engine].own_rewards):
@@ -31,7 +31,7 @@ def _why_not(run: RunSpec) -> str | None:
 
 
 def why_export_is_unusable(folder: RunFolder) -> str | None:
-    """Why the export is no whole Hugging Face model."""
+    """Why the export is not a complete Hugging Face model, or None if it is one."""
     if any(folder.export.glob("adapter_*")):
         return "the export holds adapters"
     if not any(folder.export.glob("*.safetensors")):
@@ -40,9 +40,12 @@ def why_export_is_unusable(folder: RunFolder) -> str | None:
 
 
 def evaluate_export(job: Job) -> str | None:
-    """Returns why it could not. The trained model is whole without it, so that fails no job."""
+    """Evaluates the base model and the export, or returns why it could not.
+
+    The trained model is complete without an evaluation, so that does not fail the job.
+    """
     plan, folder = job.plan, job.plan.folder
-    if reason := why_export_is_unusable(folder) or _why_not(plan.run):
+    if reason := why_export_is_unusable(folder) or _why_not_evaluable(plan.run):
         return reason
     job.status.post(Status(doing="evaluating"))
     job.saves, converted = False, folder.work / "converted"
@@ -76,10 +79,13 @@ def evaluate_export(job: Job) -> str | None:
 
 
 def _for_mcore(run: RunSpec) -> RunSpec:
-    """It names only files that are here, as a compute node may have no network."""
+    """The run as the mcore engine evaluates it.
+
+    It names only local files, as nodes may be offline.
+    """
     theirs, model = run.config, run.model.architecture
     ranks, tensor = theirs.cluster.ranks_per_node, 1
-    if model.weights > _ONE_DEVICE:
+    if model.weights > _MAX_WEIGHTS_ON_ONE_DEVICE:
         tensor = max(size for size in tensor_sizes(model) if all(n % size == 0 for n in ranks))
     files = [str(file.path) for file in run.valid_data.files]
     kept = {"name", "seed", "results_dir", "cache_dir", "cluster", "eval"}
@@ -93,5 +99,5 @@ def _for_mcore(run: RunSpec) -> RunSpec:
         "grpo.max_new_tokens": theirs.grpo.max_new_tokens,
     }
     found = resolve_inputs(from_values(values), run.valid_data.sources)
-    # The user's own as they were submitted, and ours with them.
+    # The rewards stay the run's: the user's own as they were submitted, and the built-in ones.
     return found.model_copy(update={"train_data": found.valid_data, "rewards": run.rewards})

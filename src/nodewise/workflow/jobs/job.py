@@ -1,6 +1,7 @@
-"""A job's leader: what it tells the user, and the three things that cut its work short.
+"""A job as its leader sees it: its status for the user, and the three things that interrupt it.
 
-Those are `nodewise stop`, a signal, and the nearing of Slurm's time limit.
+Those are `nodewise stop`, a signal, and the approach of Slurm's time limit. The leader is the job's
+first process, which launches the ranks.
 """
 
 import contextlib
@@ -19,16 +20,16 @@ from nodewise.errors import NodewiseError
 from nodewise.workflow.jobs.status import Status, StatusFile, stop_request
 from nodewise.workflow.plan.plan import Plan
 
-_LOOK_EVERY_S = 0.5
-# The share of a time limit that is left for the last step and its save, and the most.
+_POLL_S = 0.5
+# The share of the time limit that is kept for the last step and its save, and a cap on that.
 _MARGIN, _MAX_MARGIN_S = 0.2, 600
-# What it takes to end the ranks and ask for a requeue.
-_LAST_S = 4
+# The time that it takes to end the ranks and ask for a requeue.
+_SHUTDOWN_S = 4
 _REQUEUE_S = 60
 
 
 class JobInterrupted(NodewiseError):
-    """The work is unfinished, though nothing is wrong with it."""
+    """The job stopped before its work was finished, though nothing went wrong."""
 
 
 class Job(LaunchCallbacks):
@@ -41,7 +42,7 @@ class Job(LaunchCallbacks):
         self.saves = self.has_progressed = False
         self.on_tick: Callable[[], None] = lambda: None
         self._idle_jobs = plan.submission / f"idle-{name}.json"
-        self._looked, self.started = 0.0, time.time()
+        self._polled, self.started = 0.0, time.time()
         trains = plan.is_on_nodes(self.stage) and plan.run.config.cluster.launcher == "slurm"
         self._slurm_id = os.environ.get("SLURM_JOB_ID") if trains else None
         self.can_requeue = bool(self._slurm_id and plan.on_slurm)
@@ -61,9 +62,9 @@ class Job(LaunchCallbacks):
         self.status.note(text)
 
     def tick(self) -> None:
-        if (now := time.time()) - self._looked < _LOOK_EVERY_S:
+        if (now := time.time()) - self._polled < _POLL_S:
             return
-        self._looked = now
+        self._polled = now
         self.on_tick()
         if request := stop_request(self.plan.submission):
             self.cause = "request"
@@ -73,7 +74,7 @@ class Job(LaunchCallbacks):
                 self._set_end(*commands.job_times(str(self._slurm_id), patient=False))
             self.cause = "time limit" if self._is_within(self._margin) else None
         self.wants_save = self.cause is not None
-        if self.cause and (request == "now" or not self.saves or self._is_within(_LAST_S)):
+        if self.cause and (request == "now" or not self.saves or self._is_within(_SHUTDOWN_S)):
             raise self.interruption()
 
     def interruption(self, done: str = "") -> JobInterrupted:
@@ -83,7 +84,7 @@ class Job(LaunchCallbacks):
         return JobInterrupted(f"stopped {how}{done}. The same command carries on.")
 
     def requeue(self, reason: JobInterrupted) -> None:
-        """If this works, Slurm ends the job. One that is being cancelled stays cancelled."""
+        """Asks Slurm to requeue this job, which ends it. A job that is being cancelled stays so."""
         if not self.can_requeue or self.cause == "request":
             return
         if self.cause == "time limit" and not self.has_progressed:

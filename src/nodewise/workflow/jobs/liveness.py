@@ -1,4 +1,4 @@
-"""What of a run is alive: its controlling process, its jobs' leaders, and its Slurm jobs."""
+"""Which parts of a run are alive: its controlling process, its jobs' leaders, its Slurm jobs."""
 
 from pathlib import Path
 
@@ -16,9 +16,9 @@ class Submission(BaseModel):
 
     format_version: int = 1
     folder: Path
-    # The markers of what it is to make. The same command has the same.
+    # The marker files that the command is to make. They depend only on the config and the goal.
     targets: list[str]
-    # Whether its terminal is gone, or was never there.
+    # Whether the command has lost its terminal, or never had one.
     is_detached: bool
     slurm_name: str | None
 

@@ -24,7 +24,7 @@ _VISIBLE_S = 90
 
 
 def fetch_task_data(job: Job, tasks: TaskSet) -> None:
-    """In the ranks' environment, so that it is their lm-eval that knows the tasks."""
+    """Fetches the tasks' data in the ranks' environment, whose lm-eval will run the tasks."""
     job.status.post(Status(doing="checking the tasks and fetching their data"))
     config = job.plan.run.config
     # What the config says of the network is true of the compute nodes, and not of this host.
@@ -40,7 +40,7 @@ def fetch_task_data(job: Job, tasks: TaskSet) -> None:
 def tasks(job: Job) -> None:
     plan, folder = job.plan, job.plan.folder
     assert plan.harness is not None
-    # The lock that keeps the export as it is.
+    # The training lock keeps the export from changing while it is scored.
     with locked(folder.lock("train"), str(folder.train), wait=False):
         earlier = read_scores(folder)
         if earlier and earlier.identity == plan.harness.identity:
@@ -57,10 +57,10 @@ def tasks(job: Job) -> None:
 
 
 def _score(job: Job, harness: HarnessSpec) -> None:
-    """A model that is done stays so, for the job that follows a time limit."""
+    """Scores both models. A job that is requeued at its time limit skips one that is done."""
     plan, folder = job.plan, job.plan.folder
     work = folder.work / "tasks" / f"{harness.identity}-{read_json(folder.state)['id']}"
-    # One rank, which spreads a large model over the node's devices itself.
+    # There is one rank, which spreads a large model over the node's devices itself.
     cluster, results = one_node(plan.run.config.cluster, 1), {}
     for model in MODELS:
         task = HarnessTask(run=plan.run, harness=harness, model=model, output=work)
@@ -73,7 +73,7 @@ def _score(job: Job, harness: HarnessSpec) -> None:
                     raise job.interruption() from None
                 raise
             if cluster.launcher == "ssh" and not wait_for_file(task.result, 0):
-                _bring_home(RemoteHost(cluster.hosts[0], cluster.ssh_args), task)
+                _copy_back(RemoteHost(cluster.hosts[0], cluster.ssh_args), task)
             if not wait_for_file(task.result, _VISIBLE_S):
                 raise NodewiseError(
                     f"the rank has ended, but {task.result} is not to be seen here."
@@ -87,7 +87,7 @@ def _score(job: Job, harness: HarnessSpec) -> None:
     work.rename(folder.tasks)
 
 
-def _bring_home(remote: RemoteHost, task: HarnessTask) -> None:
-    """The result comes last, as it says that the samples are whole."""
+def _copy_back(remote: RemoteHost, task: HarnessTask) -> None:
+    """Copies the result last, since its presence says that the samples are complete."""
     for file in (task.samples, task.result):
         remote.pull(task.output, task.output, f"--include=/{file.name}", "--exclude=*")

@@ -22,7 +22,10 @@ class PreparedRun(NamedTuple):
 
 
 def prepare_run(run: RunSpec) -> PreparedRun:
-    """The caller holds the run's lock."""
+    """Decides where training starts, and sets outdated results aside.
+
+    Call it with the run's lock.
+    """
     folder, notes = RunFolder(run.folder), []
     state = RunState(
         id=uuid.uuid4().hex,
@@ -37,8 +40,9 @@ def prepare_run(run: RunSpec) -> PreparedRun:
         marker.unlink()
     before, done = identity.read_state(folder), folders.last_whole_step(folder.checkpoints)
     outdated: list[Path] = []
-    if changes := _changes(before, state, done):
-        # `train` goes last: while it is in place, a job that follows a kill here starts over.
+    if changes := _why_start_afresh(before, state, done):
+        # `train/` is moved last. If this job is killed before that, the next one starts afresh
+        # again.
         everything = [folder.tasks, folder.export, folder.eval, folder.config]
         everything += [folder.provenance, folder.train]
         everything[:0] = [folder.report] if before else []
@@ -75,7 +79,7 @@ def prepare_run(run: RunSpec) -> PreparedRun:
     )
 
 
-def _changes(before: RunState | None, now: RunState, done: int) -> str:
+def _why_start_afresh(before: RunState | None, now: RunState, done: int) -> str:
     if before is None:
         return "the folder holds results of unknown origin"
     keys = sorted(before.identity.keys() | now.identity.keys())

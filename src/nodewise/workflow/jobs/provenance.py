@@ -1,4 +1,4 @@
-"""`provenance.json`: what went into a run, and each stretch of it that a job ran."""
+"""`provenance.json`: what went into a run, and a segment for each launch that trained it."""
 
 import dataclasses
 import datetime
@@ -22,7 +22,7 @@ _PACKAGES = ("snakemake", "snakemake-executor-plugin-slurm", "optuna", "mlflow",
 
 
 def begin_segment(task: TrainTask, code: Code) -> None:
-    """The ranks add their hosts, devices and packages to the segment."""
+    """Adds this launch's segment. The ranks later add their hosts, devices and packages to it."""
     run, path = task.run, RunFolder(task.run.folder).provenance
     config = run.config
     segment = {
@@ -59,7 +59,7 @@ def begin_segment(task: TrainTask, code: Code) -> None:
 
 
 def _name(path: Path, folder: Path) -> str:
-    """With its subfolder, since every rank's file of a Megatron checkpoint has the same name."""
+    """The name with its subfolder, since all ranks' files in a Megatron checkpoint share one."""
     return str(path.relative_to(folder)) if path.is_relative_to(folder) else path.name
 
 

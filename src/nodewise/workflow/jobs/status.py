@@ -1,4 +1,4 @@
-"""How a job and its user, who may be on another host, tell each other things: through files."""
+"""The files by which a job reports its status, and by which a user on any host stops it."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class Status(BaseModel):
 class StatusFile:
     def __init__(self, submission: Path, stage: str) -> None:
         self._path = submission / f"status-{stage}.json"
-        # A requeued job carries on from the notes of the last.
+        # A requeued job keeps the notes of its earlier run.
         self._last = Status.model_validate(read_json(self._path, {}))
 
     def post(self, status: Status) -> None:
@@ -64,5 +64,5 @@ def request_stop(submission: Path, now: bool) -> None:
 
 
 def stop_request(submission: Path) -> str | None:
-    """`save`, `now` or nothing. Listing the folder makes an NFS client look again."""
+    """`save`, `now` or None. The folder is listed, since that makes an NFS client look again."""
     return next(map(read_json, submission.glob("stop.*")), None)

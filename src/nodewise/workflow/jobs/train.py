@@ -1,4 +1,4 @@
-"""The train stage: launches the ranks, and again after a failure that need not repeat."""
+"""The train stage: it launches the ranks, and restarts them after a transient failure."""
 
 import shutil
 import time
@@ -24,7 +24,7 @@ from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.checks import run_warnings
 from nodewise.workflow.plan.identity import RunState
 
-# Before a host that was lost is tried again.
+# The wait before a host that was lost is tried again.
 _PAUSE_S = 20
 # Longer than an NFS client remembers that a file is absent.
 _VISIBLE_S = 90
@@ -39,26 +39,26 @@ def train(job: Job) -> None:
         job.note(f"Training at {check_layout(job.plan.run)}.")
     with locked(folder.lock("train"), str(folder.train), wait=False):
         while True:
-            _recover(job, is_restart=restarts > 0)
+            _copy_back_leftovers(job, is_restart=restarts > 0)
             task, state = _begin(job)
             attempt = Attempt(
                 submission=job.plan.submission.name, after_step=task.done, started=started
             )
-            sheet, outcome = AttemptLog(folder, attempt), "failed"
-            job.on_tick = sheet.update
+            attempt_log, outcome = AttemptLog(folder, attempt), "failed"
+            job.on_tick = attempt_log.update
             try:
-                _refuse_endless_requeues(job, sheet)
+                _refuse_endless_requeues(job, attempt_log)
                 _run(job, task)
                 outcome = "finished"
                 return
             except JobInterrupted:
                 outcome = "stopped"
-                raise job.interruption(_saved(job)) from None
+                raise job.interruption(_describe_saved(job)) from None
             except (LaunchFailed, HostUnreachable) as error:
                 kind = error.failure.kind if isinstance(error, LaunchFailed) else "missing"
                 if job.cause:
                     outcome = "stopped"
-                    raise job.interruption(_saved(job)) from None
+                    raise job.interruption(_describe_saved(job)) from None
                 # A node that was never there is a mistake in the config, or for its owner to mend.
                 if kind in ("user", "out_of_memory", "diverged", "error") or (
                     kind == "missing" and not restarts
@@ -66,16 +66,16 @@ def train(job: Job) -> None:
                     raise
                 outcome, restarts = kind, restarts + 1
                 moved_on = last_whole_step(folder.checkpoints) > task.done
-                _before_restart(job, error, kind, 0 if moved_on else sheet.failures_here)
+                _before_restart(job, error, kind, 0 if moved_on else attempt_log.failures_here)
             finally:
                 job.has_progressed |= _has_progressed(job, task)
-                sheet.update(outcome)
+                attempt_log.update(outcome)
                 started, job.on_tick = time.time(), lambda: None
                 _end(job, state, outcome)
 
 
-def _recover(job: Job, is_restart: bool) -> None:
-    """This must precede the claim, which may make the folder another run's."""
+def _copy_back_leftovers(job: Job, is_restart: bool) -> None:
+    """This must precede `prepare_run`, which may give the folder to another run."""
     for left in range(job.plan.run.config.cluster.max_restarts * is_restart, -1, -1):
         try:
             for warning in copy_back_leftovers(job.plan.run):
@@ -104,12 +104,12 @@ def _begin(job: Job) -> tuple[TrainTask, RunState]:
     return task, state
 
 
-def _refuse_endless_requeues(job: Job, sheet: AttemptLog) -> None:
+def _refuse_endless_requeues(job: Job, attempt_log: AttemptLog) -> None:
     """Slurm requeues a job whose node has died, and that job may be what kills its nodes."""
-    if sheet.failures_here > job.plan.run.config.cluster.max_restarts:
+    if attempt_log.failures_here > job.plan.run.config.cluster.max_restarts:
         raise NodewiseError(
-            f"the job was lost {sheet.failures_here} time(s) without getting past its checkpoint"
-            " (cluster.max_restarts). The same command tries again."
+            f"the job was lost {attempt_log.failures_here} time(s) without getting past its"
+            " checkpoint (cluster.max_restarts). The same command tries again."
         )
 
 
@@ -144,7 +144,7 @@ def _before_restart(job: Job, error: Exception, kind: str, earlier: int) -> None
     job.note(f"{time.strftime('%T')} Restarting, because {cause}")
     if kind == "missing" and job.can_requeue:
         job.cause = "lost node"
-        raise job.interruption(_saved(job))
+        raise job.interruption(_describe_saved(job))
     if kind == "missing":
         _pause(job)
 
@@ -163,7 +163,7 @@ def _has_progressed(job: Job, task: TrainTask) -> bool:
     return evaluated or last_whole_step(folder.checkpoints) > task.done
 
 
-def _saved(job: Job) -> str:
+def _describe_saved(job: Job) -> str:
     step = last_whole_step(job.plan.folder.checkpoints)
     return f", with step {step} saved" if step else ""
 
@@ -173,7 +173,7 @@ def _end(job: Job, state: RunState, outcome: str) -> None:
         "finished" if outcome == "finished" else "stopped" if outcome == "stopped" else "failed"
     )
     state.goodput = goodput(job.plan.folder)
-    # On a full disk this must not hide the error that says so.
+    # On a full disk, a failure to save the state must not hide the ranks' error about the disk.
     try:
         state.save(job.plan.folder)
     except OSError:

@@ -78,11 +78,11 @@ class Plan(Spec):
         )
 
     def final_stages(self, goals: Collection[str]) -> list[str]:
-        """The stages that must be done. Training's tasks are among them."""
+        """The stages that must be done for these goals. Training includes its lm-eval tasks."""
         return [*goals, *["tasks"] * bool(self.harness and "train" in goals)]
 
     def targets(self, goals: Collection[str]) -> list[str]:
-        """Their markers. The same command has the same."""
+        """The marker files of these stages. They depend only on the config."""
         return sorted(str(self.marker(stage)) for stage in self.final_stages(goals))
 
     def marker(self, stage: str) -> Path:

@@ -17,7 +17,7 @@ _ASK_SLURM_EVERY_S = 30
 
 
 def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
-    """Returns once nothing of the run is alive, and says whether anything was."""
+    """Follows the run until nothing of it is alive. Returns whether anything was."""
     run, earlier = plan.folder, liveness.last_submission(plan.folder)
     if earlier is None:
         return False
@@ -33,9 +33,9 @@ def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
         )
     print(f"{plan.recorded.name} is under way; following it.", file=sys.stderr)
     try:
-        with contextlib.ExitStack() as attending:
-            attending.enter_context(showing_progress(earlier.folder, "waiting"))
-            attending.enter_context(
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(showing_progress(earlier.folder, "waiting"))
+            stack.enter_context(
                 syncing_to_mlflow(run, TrackingStore.of(plan.recorded, plan.directory))
             )
             wait_until_gone(plan, earlier)

@@ -1,4 +1,4 @@
-"""The Snakefile's one object. It answers the rules' questions, and attends the run."""
+"""The Snakefile's one object: it gives the rules their files and commands, and starts the run."""
 
 import atexit
 import contextlib
@@ -46,13 +46,13 @@ _PREPARING = ("fetch", "preprocess", "convert")
 
 
 class Controller:
-    # Set in a process that has left its terminal, and called once the run counts as started.
+    # `--detach` sets this in the background process. It is called once the run has started.
     on_start: ClassVar[Callable[[], None] | None] = None
 
     def __init__(self, plan: Plan, goals: Collection[str] = (), workflow: Any = None) -> None:
         self.plan, self._goals, self._workflow = plan, goals, workflow
         self._store = TrackingStore.of(plan.recorded, plan.directory)
-        self._attending = contextlib.ExitStack()
+        self._exit_stack = contextlib.ExitStack()
 
     @classmethod
     def of(cls, workflow: Any, config: dict[str, Any]) -> Self:
@@ -60,32 +60,35 @@ class Controller:
         if PLAN_KEY in config:
             plan = Plan.model_validate_json(Path(config[PLAN_KEY]).read_text(encoding="utf-8"))
             if not workflow.is_main_process:
-                # The job's leader answers this notice. It must not end the job before that.
+                # The job's leader handles this signal. The job's own Snakemake must not die of it
+                # first.
                 signal.signal(signal.SIGUSR1, signal.SIG_IGN)
                 return cls(plan)
-        asked = read_invocation(workflow)
+        invocation = read_invocation(workflow)
         with exit_on_error():
             if plan is None:
-                settings = load_config(asked.config_files, asked.overrides, asked.goals)
+                settings = load_config(
+                    invocation.config_files, invocation.overrides, invocation.goals
+                )
                 plan = plan_or_attach(
                     settings,
-                    asked.goals,
-                    asked.on_slurm,
-                    not asked.executes,
-                    with_tasks=asked.with_tasks,
+                    invocation.goals,
+                    invocation.on_slurm,
+                    not invocation.executes,
+                    with_tasks=invocation.with_tasks,
                 )
-            if "tasks" in asked.targets and plan.harness is None:
+            if "tasks" in invocation.targets and plan.harness is None:
                 raise UserError("there are no tasks to run. Name some in eval.tasks.")
-            controller = cls(plan, asked.goals, workflow)
+            controller = cls(plan, invocation.goals, workflow)
             for stage in STAGES:
                 if not plan.is_done(stage):
                     plan.marker(stage).unlink(missing_ok=True)
-            if asked.executes:
+            if invocation.executes:
                 controller.report_if_done()
         return controller
 
     def report_if_done(self) -> bool:
-        """Snakemake calls no handler when it has nothing to do."""
+        """Prints the results if all is done, since Snakemake then calls no handler."""
         if not all(self.plan.is_done(goal) for goal in self.plan.final_stages(self._goals)):
             return False
         if not self.plan.folder.report.exists() and (warning := write_report(self.plan.folder)):
@@ -103,7 +106,10 @@ class Controller:
         return [*map(self.marker, self.plan.final_stages(["train"]))]
 
     def after(self, *stages: str) -> list[str]:
-        """What is in the cache already needs no job, and so no wait in the queue."""
+        """The markers of the stages still to do.
+
+        A cached one needs no job, and no wait in the queue.
+        """
         return [self.marker(stage) for stage in stages if not self.plan.is_done(stage)]
 
     def prepared(self) -> list[str]:
@@ -112,8 +118,8 @@ class Controller:
     def before_training(self) -> list[str]:
         if self.plan.is_done("train"):
             return []
-        chooses = self.plan.run.config.parallel.auto
-        return self.after(*_PREPARING, *["sweep"] * (chooses and bool(self.plan.sweep)))
+        is_auto = self.plan.run.config.parallel.auto
+        return self.after(*_PREPARING, *["sweep"] * (is_auto and bool(self.plan.sweep)))
 
     def before_sweep(self) -> list[str]:
         count = 0 if self.plan.is_done("sweep") else self.plan.trial_jobs
@@ -134,18 +140,18 @@ class Controller:
         module = ["-P", "-m", self.plan.code.leader, stage, str(self.plan.path)]
         code = shlex.quote(str(self.plan.code.copy_in))
         path = f'PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        # Ctrl-C and a hang-up are the controlling process's to answer.
+        # The controlling process handles Ctrl-C and a hang-up, so the job ignores them.
         return f"trap '' INT HUP USR1; {path} exec {shlex.join([sys.executable, *module])}"
 
     def trial_command(self, wildcards: Any) -> str:
         return self.command(f"trials-{wildcards.job}")
 
     def start(self) -> None:
-        plan, attend = self.plan, self._attending.enter_context
+        plan, enter = self.plan, self._exit_stack.enter_context
         # Snakemake can end without a call to either closing handler.
-        atexit.register(self._attending.close)
+        atexit.register(self._exit_stack.close)
         with exit_on_error():
-            attend(locked(plan.folder.lock("controller"), str(plan.folder.root), wait=False))
+            enter(locked(plan.folder.lock("controller"), str(plan.folder.root), wait=False))
             copy_code(plan.code)
             # The config may hold secrets, in `cluster.env` or `tracking.uri`.
             plan.submission.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -158,30 +164,30 @@ class Controller:
                 slurm_name=slurm_job_name(self._workflow),
             )
             submission.save(plan.folder)
-            attend(handle_terminal_signals(plan.folder, submission))
+            enter(handle_terminal_signals(plan.folder, submission))
             notice_vanished_jobs(self._workflow)
-            poll_early_on_change(self._workflow, self._news)
+            poll_early_on_change(self._workflow, self._job_state)
             if Controller.on_start:
                 Controller.on_start()
-            attend(syncing_to_mlflow(plan.folder, self._store))
-            self._attending.callback(close_abandoned_study, plan)
+            enter(syncing_to_mlflow(plan.folder, self._store))
+            self._exit_stack.callback(close_abandoned_study, plan)
             if "train" in self._goals and not plan.is_done("train"):
                 notes = [f"Warning: {text}." for text in run_warnings(plan.run)]
                 StatusFile(plan.submission, "plan").post(Status(notes=notes, ended=True))
             queued = plan.run.config.cluster.launcher == "slurm"
-            attend(showing_progress(plan.submission, "waiting for Slurm" if queued else ""))
+            enter(showing_progress(plan.submission, "waiting for Slurm" if queued else ""))
 
-    def _news(self) -> object:
-        """Changes when a job is about to end."""
+    def _job_state(self) -> object:
+        """A value that changes when a job is about to end."""
         submission = self.plan.submission
         return stop_request(submission), sum(status.ended for status in read_statuses(submission))
 
     def succeed(self) -> None:
-        self._attending.close()
+        self._exit_stack.close()
         self._print_results()
 
     def fail(self, snakemake_log: Any) -> None:
-        self._attending.close()
+        self._exit_stack.close()
         logs = snakemake_log if isinstance(snakemake_log, list) else [snakemake_log]
         with exit_on_error():
             if error := reported_error(self.plan.submission):

@@ -1,4 +1,4 @@
-"""The live line. It reads only files, so it works wherever the job runs."""
+"""The progress line. It reads only files, so it works wherever the job runs."""
 
 import contextlib
 import datetime
@@ -51,8 +51,8 @@ class _Display:
 
     def update(self) -> None:
         statuses = read_statuses(self._submission)
-        silences = (missing_signal(last_lines(s.metrics)) for s in statuses if s.metrics)
-        warnings = [f"Warning: {text}." for text in silences if text]
+        no_signal = (missing_signal(last_lines(s.metrics)) for s in statuses if s.metrics)
+        warnings = [f"Warning: {text}." for text in no_signal if text]
         for note in [note for status in statuses for note in status.notes] + warnings:
             if note not in self._noted:
                 self._noted.add(note)

@@ -19,7 +19,7 @@ from nodewise.workflow.sweeps.trial_store import has_points_to_retry
 def load_config(
     files: Sequence[Path], overrides: Sequence[str], goals: Collection[str] = ()
 ) -> Config:
-    """The demo stands in only where there is no file at all."""
+    """Loads the user's config, or the demo's if no file at all is given."""
     config = loader.load(files or [DEMO_CONFIG], overrides)
     best = RunFolder(config.results_dir / config.name).sweep.best
     sweeps = "sweep" in goals or ("train" in goals and config.parallel.auto)
@@ -39,7 +39,10 @@ def plan_or_attach(
     may_wait: bool = True,
     with_tasks: bool = True,
 ) -> Plan:
-    """The plan for what is left, once any work that an earlier command left running has ended."""
+    """Returns the plan for what is left to do.
+
+    If an earlier command left work running, this first follows that work until it has ended.
+    """
     plan = make_plan(config, goals, on_slurm, dry_run, with_tasks)
     if dry_run:
         return plan

@@ -1,4 +1,4 @@
-"""All that reaches into Snakemake: what it was asked to do, and what its jobs are given."""
+"""Everything that uses Snakemake's internals: its command line, its jobs' config, and polling."""
 
 import asyncio
 import contextlib
@@ -32,12 +32,12 @@ class Invocation:
 
     @property
     def with_tasks(self) -> bool:
-        """The target `train` stops before them."""
+        """Whether to run lm-eval's tasks. The target `train` stops before them."""
         return bool(self.targets & {"all", "tasks"})
 
 
 def snakemake_arguments(command_line: list[str]) -> Any:
-    """With the profiles applied."""
+    """Snakemake's parsed arguments, with the profiles applied."""
     return _parse(command_line)[1]
 
 
@@ -49,7 +49,7 @@ def execute(command_line: list[str]) -> bool:
 
 
 def _parse(command_line: list[str]) -> Any:
-    """Without the line about profiles that Snakemake prints each time."""
+    """Parses the arguments, and hides the line about profiles that Snakemake prints each time."""
     from snakemake.cli import parse_args
 
     with contextlib.redirect_stderr(io.StringIO()):
@@ -57,7 +57,10 @@ def _parse(command_line: list[str]) -> Any:
 
 
 def read_invocation(workflow: Any) -> Invocation:
-    """Snakemake reads the Snakefile before it takes note of its executor and its targets."""
+    """What Snakemake was asked to do, from its command line.
+
+    Snakemake reads the Snakefile before it takes note of its executor and its targets.
+    """
     arguments = snakemake_arguments(sys.argv[1:])
     targets = set(map(str, arguments.targets)) or {"all"}
     named = {"train" if target in ("all", "tasks") else target for target in targets}
@@ -81,12 +84,16 @@ def read_invocation(workflow: Any) -> Invocation:
 
 
 def write_plan_pointer(plan_file: Path, folder: Path) -> Path:
+    """Writes a Snakemake config file that holds only the plan's path."""
     write_json(pointer := folder / "snakemake.json", {PLAN_KEY: str(plan_file)})
     return pointer
 
 
 def give_jobs_frozen_plan(plan_file: Path, workflow: Any) -> None:
-    """A job's Snakemake would parse the user's files again, as they are when the job starts."""
+    """Gives jobs the plan in place of the user's config files.
+
+    A job's Snakemake would otherwise parse those files again, as they are when the job starts.
+    """
     workflow.config_settings.configfiles = [write_plan_pointer(plan_file, plan_file.parent)]
 
 
@@ -96,8 +103,11 @@ def slurm_job_name(workflow: Any) -> str | None:
 
 
 def notice_vanished_jobs(workflow: Any) -> None:
-    """The Slurm plugin waits for ever for a job that was pre-empted or lost its node without being
-    requeued, and for one that Slurm has forgotten."""
+    """Makes the Slurm plugin report a job that has left the queue.
+
+    By itself it waits for ever for a job that was pre-empted or lost its node without being
+    requeued, and for one that Slurm has forgotten.
+    """
     executor, name, suspects = workflow.scheduler._executor, slurm_job_name(workflow), set[str]()
     if name is None:
         return
@@ -109,7 +119,7 @@ def notice_vanished_jobs(workflow: Any) -> None:
         with contextlib.suppress(NodewiseError):
             queued = {job.id for job in commands.jobs_named(name)} if active else set()
             absent = {str(job.external_jobid) for job in active} - queued
-        # One that has only just ended is the plugin's to report, at its next poll.
+        # A job that has only just ended is left for the plugin to report, at its next poll.
         gone = absent & suspects
         suspects.clear()
         suspects.update(absent)
@@ -126,10 +136,13 @@ def notice_vanished_jobs(workflow: Any) -> None:
     executor.check_active_jobs = check_active_jobs
 
 
-def poll_early_on_change(workflow: Any, news: Callable[[], object]) -> None:
-    """The Slurm plugin asks ever more rarely, down to every three minutes, which is kind to the
-    scheduler. This lets it ask a few times more when `news` changes, so nobody waits that long."""
-    executor, known, eager = workflow.scheduler._executor, news(), 0
+def poll_early_on_change(workflow: Any, get_state: Callable[[], object]) -> None:
+    """Makes the Slurm plugin poll a few extra times whenever `get_state()` changes.
+
+    By itself it polls ever more rarely, down to every three minutes. That is kind to the scheduler,
+    but the user would wait as long to learn that a job has ended.
+    """
+    executor, known, eager = workflow.scheduler._executor, get_state(), 0
 
     async def sleep() -> None:
         nonlocal known, eager
@@ -141,7 +154,7 @@ def poll_early_on_change(workflow: Any, news: Callable[[], object]) -> None:
         while executor.wait and time.monotonic() < deadline:
             await asyncio.sleep(0.3)
             with contextlib.suppress(OSError, ValueError):
-                if (now := news()) != known:
+                if (now := get_state()) != known:
                     known, eager, deadline = now, _EAGER_POLLS, min(deadline, time.monotonic() + 1)
 
     if slurm_job_name(workflow):

@@ -18,7 +18,7 @@ def cancel_waiting_jobs(jobs: Sequence[QueuedJob]) -> None:
 
 
 def stop(run: RunFolder, now: bool) -> bool:
-    """Whether there was anything to stop."""
+    """Stops the run, and returns whether there was anything to stop."""
     submission, started, was_alive = liveness.last_submission(run), time.monotonic(), False
     while submission:
         jobs = liveness.slurm_jobs(submission)

@@ -1,4 +1,4 @@
-"""What the user reads at the end."""
+"""The summaries that a command prints when it ends."""
 
 import csv
 from pathlib import Path

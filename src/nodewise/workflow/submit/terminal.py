@@ -1,4 +1,4 @@
-"""What the controlling process does about its terminal: Ctrl-C, a hang-up, and leaving it."""
+"""How the controlling process handles Ctrl-C, a terminal that hangs up, and `--detach`."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from nodewise.workflow.jobs.liveness import Submission
 from nodewise.workflow.jobs.status import request_stop, stop_request
 from nodewise.workflow.submit.stopping import cancel_waiting_jobs
 
-_LOOK_EVERY_S, _ASK_SLURM_EVERY_S = 0.3, 3
+_POLL_S, _ASK_SLURM_EVERY_S = 0.3, 3
 
 
 def redirect_output_to_log(run: RunFolder) -> None:
@@ -37,8 +37,8 @@ def handle_terminal_signals(run: RunFolder, submission: Submission) -> Iterator[
         os.write(sys.stderr.fileno(), f"\n{text}\n".encode())
 
     def cancel_on_request() -> None:
-        """A job that runs sees the request itself. One that waits might wait for days."""
-        while not done.wait(_LOOK_EVERY_S):
+        """Cancels pending jobs, which may wait for days. A running job sees the request itself."""
+        while not done.wait(_POLL_S):
             if stop_request(submission.folder):
                 with contextlib.suppress(Exception):
                     cancel_waiting_jobs(liveness.slurm_jobs(submission))

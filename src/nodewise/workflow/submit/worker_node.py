@@ -1,4 +1,4 @@
-"""On a platform that runs the same command everywhere, what each node but the first does."""
+"""What every node but the first does, on a platform that runs the same command on all nodes."""
 
 import time
 
@@ -10,27 +10,27 @@ from nodewise.workflow.plan.plan import Plan
 
 
 def run_worker_node(plan: Plan, goal: str, node_rank: NodeRank) -> None:
-    """Returns when the first node has reached the goal, and raises its error if it cannot."""
-    run, patience = plan.folder, plan.run.config.cluster.join_timeout
+    """Joins the first node's launches until that has reached the goal, or raises its error."""
+    run, timeout_s = plan.folder, plan.run.config.cluster.join_timeout
     stale, last_seen = liveness.last_submission(run), time.monotonic()
-    # What an earlier job left may look alive for a while, but it invites nobody.
-    is_ours, trouble = False, None
+    # An earlier job's submission may look alive for a while, but it starts no launch.
+    is_ours, connect_error = False, None
     while not plan.is_done(goal):
         current, is_alive = liveness.last_submission(run), liveness.controller_of(run)
         if current and is_alive:
             is_new = not has_finished(current.folder, goal) and not reported_error(current.folder)
             is_ours = is_ours or is_new or current != stale
-            trouble = join_launch(node_rank, current.folder) or trouble
-            # After the launch, which may have lasted for days.
+            connect_error = join_launch(node_rank, current.folder) or connect_error
+            # The time is taken after the launch, which may have lasted for days.
             last_seen = time.monotonic()
         if current and (is_ours or current != stale):
             if error := reported_error(current.folder):
-                raise type(error)(f"{error}\nThis node {trouble}") if trouble else error
+                raise type(error)(f"{error}\nThis node {connect_error}") if connect_error else error
             if has_finished(current.folder, goal):
                 return
-        if time.monotonic() - last_seen > patience:
+        if time.monotonic() - last_seen > timeout_s:
             raise NodewiseError(
                 f"node {node_rank.rank} has seen no sign of the first node in {run.root} for"
-                f" {patience:g} s (cluster.join_timeout). All nodes must share results_dir."
+                f" {timeout_s:g} s (cluster.join_timeout). All nodes must share results_dir."
             )
         time.sleep(0.3)

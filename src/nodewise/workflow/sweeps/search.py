@@ -22,12 +22,16 @@ from nodewise.core.config.sections.studies import Range
 from nodewise.workflow.plan.sweep_space import SweepSpec, is_whole_number
 
 _RANDOM_TRIALS = 5
-# How often to ask the sampler before taking a valid point ourselves, or giving up on a range.
-_ASKS = {True: 10, False: 200}
+# How often to ask the sampler, by whether the space is finite. After that we take a valid point
+# ourselves or, in a range, give up.
+_MAX_ASKS = {True: 10, False: 200}
 
 
 class Search:
-    """For one turn at the study. Our records are the truth, and Optuna is told what it missed."""
+    """The Optuna study, for the length of one transaction of the trial store.
+
+    Our trial files are the source of truth, and Optuna is told the results that it missed.
+    """
 
     def __init__(
         self, sweep: SweepSpec, journal: Path, study: Study, trials: list[Trial], seed: int
@@ -44,13 +48,13 @@ class Search:
             directions=["maximize" if maximises(name) else "minimize" for name in study.objectives],
             load_if_exists=True,
         )
-        self._catch_up(study, {trial.asked: trial for trial in trials})
+        self._sync_study(study, {trial.asked: trial for trial in trials})
         with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
             self._study.sampler = optuna.samplers.TPESampler(
-                # With the same seed again, each turn would propose the first points again.
+                # With a fixed seed, each transaction would propose the first points again.
                 seed=(seed + len(self._study.trials)) % 2**32,
                 n_startup_trials=_RANDOM_TRIALS,
-                # Keeps concurrent trials apart.
+                # This keeps concurrent trials from getting nearby points.
                 constant_liar=True,
             )
         self._shuffled = list(sweep.grid()) if sweep.is_finite else []
@@ -59,19 +63,19 @@ class Search:
     def propose(
         self, tried: list[Point], allows: Callable[[Point], bool], first: Sequence[Point] = ()
     ) -> tuple[int, Point] | None:
-        """Optuna's number for a point that is allowed and new, or None if there is none left."""
+        """A new and allowed point with Optuna's trial number for it, or None if none is left."""
 
         def is_fresh(point: Point) -> bool:
             return point not in tried and allows(point)
 
-        finite, spare = (
+        finite, fallback = (
             self._sweep.is_finite,
             next(filter(is_fresh, [*first, *self._shuffled]), None),
         )
-        if finite and spare is None:
+        if finite and fallback is None:
             return None
         is_given = finite and (bool(first) or len(tried) < _RANDOM_TRIALS)
-        for trial in self._asked(0 if is_given else _ASKS[finite], spare):
+        for trial in self._ask(0 if is_given else _MAX_ASKS[finite], fallback):
             point = {key: _decode(trial.params[key]) for key in self._distributions}
             if is_fresh(point):
                 return trial.number, point
@@ -79,14 +83,14 @@ class Search:
             self._study.tell(trial, state=TrialState.FAIL if point in tried else TrialState.PRUNED)
         return None
 
-    def _asked(self, times: int, spare: Point | None) -> Iterator[optuna.Trial]:
+    def _ask(self, times: int, fallback: Point | None) -> Iterator[optuna.Trial]:
         for _ in range(times):
             yield self._study.ask(self._distributions)
-        if spare is not None:
-            self._study.enqueue_trial({key: json.dumps(value) for key, value in spare.items()})
+        if fallback is not None:
+            self._study.enqueue_trial({key: json.dumps(value) for key, value in fallback.items()})
             yield self._study.ask(self._distributions)
 
-    def _catch_up(self, study: Study, trials: Mapping[int | None, Trial]) -> None:
+    def _sync_study(self, study: Study, trials: Mapping[int | None, Trial]) -> None:
         for asked in self._study.get_trials(states=[TrialState.RUNNING]):
             trial = trials.get(asked.number)
             if trial is None or (trial.state, trial.reason) == ("FAIL", INTERRUPTED):
@@ -98,7 +102,7 @@ class Search:
 
 
 def _distribution(key: str, values: list[object] | Range) -> BaseDistribution:
-    """Listed values travel as JSON, since Optuna stores only plain ones and these may be lists."""
+    """Listed values are encoded as JSON, since they may be lists and Optuna stores only scalars."""
     if isinstance(values, list):
         return CategoricalDistribution(list(dict.fromkeys(map(json.dumps, values))))
     if is_whole_number(key):

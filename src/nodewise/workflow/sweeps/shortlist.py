@@ -13,14 +13,14 @@ from nodewise.errors import UserError
 from nodewise.workflow.plan.sweep_space import SweepSpec
 
 # A point this far over the device's memory is still tried, as the planner may be that wrong.
-_DOUBT = 1.1
+_MEMORY_TOLERANCE = 1.1
 
 
 class Shortlist:
     def __init__(self, sweep: SweepSpec) -> None:
         self._sweep = sweep
         self._valid: list[tuple[Point, RunSpec]] = []
-        # Of another framework's trainer it has no view, and allows whatever is valid.
+        # The planner cannot predict another framework's trainer, so every valid point is allowed.
         self.can_predict = all(run.is_mcore for run in sweep.variants.values())
         for point in sweep.grid() if sweep.is_finite and self.can_predict else ():
             with contextlib.suppress(UserError):
@@ -28,7 +28,10 @@ class Shortlist:
         self.update()
 
     def update(self) -> None:
-        """Each trial tells the planner more: the first, which device this is."""
+        """Predicts every point again.
+
+        Each trial calibrates the planner; the first shows the device.
+        """
         self._scenarios: dict[tuple[str, str, str], Scenario] = {}
         self._predictions = [(point, self._predict(run)) for point, run in self._valid]
         # If nothing is predicted to fit, the smallest are tried all the same.
@@ -44,7 +47,10 @@ class Shortlist:
         return False
 
     def is_tight(self, point: Point) -> bool:
-        """Where all steps are alike, that one of them fitted is proof enough."""
+        """Whether a step with the longest samples is predicted to run out of memory.
+
+        Where all steps are alike, the trial's own steps have proved that they fit.
+        """
         if not self.can_predict:
             return False
         scenario = self.scenario_at(point)
@@ -56,7 +62,11 @@ class Shortlist:
         return sum(not self._may_fit(run, found) for (_, run), (_, found) in pairs)
 
     def best_first(self) -> list[Point]:
-        """Recomputing is never faster, so it goes last where less of it is predicted to fit."""
+        """The points, by predicted speed.
+
+        Recomputing activations is never faster, so a point goes last if it would also fit with less
+        of that.
+        """
 
         def others(point: Point) -> str:
             return json.dumps(point | {"parallel.recompute": None})
@@ -77,7 +87,7 @@ class Shortlist:
 
     def _may_fit(self, run: RunSpec, found: Prediction) -> bool:
         scenario = self._scenario(run)
-        most = _DOUBT * max(capacity_gb(scenario), self._least)
+        most = _MEMORY_TOLERANCE * max(capacity_gb(scenario), self._least)
         return not scenario.hardware.knows_memory or found.memory.total <= most
 
     def _predict(self, run: RunSpec) -> Prediction:

@@ -9,7 +9,8 @@ from nodewise.workflow.sweeps.shortlist import Shortlist
 from nodewise.workflow.sweeps.trial import TrialRun
 from nodewise.workflow.sweeps.trial_store import TrialStore
 
-# Shares of the best throughput: below the one a trial is pruned, and above the other it may lead.
+# Shares of the best throughput. A trial below the first is pruned, and one above the second may
+# still win.
 _PRUNED_BELOW, _LEADS_ABOVE = 0.7, 0.9
 _LEADERS, _MOST_REPEATS = 2, 4
 # The planner chooses half of a throughput sweep's trials, and at least so many.
@@ -50,7 +51,7 @@ class _Sweep:
             trial.save(self._store.folder)
 
     def confirm_leaders(self) -> None:
-        """Until the first places are held by trials measured twice, or one is far ahead."""
+        """Measures the best trials again, until each has two measurements or one is far ahead."""
         for _ in range(_MOST_REPEATS):
             with self._store.transaction() as (study, trials):
                 first = study.ranking(trials)[:_LEADERS]
@@ -71,7 +72,7 @@ class _Sweep:
         if waiting := next((trial for trial in trials if trial.state == "WAITING"), None):
             return store.take(waiting)
         tried = store.tried(trials)
-        # The leaders' second launches are kept in hand, once there are two to tell apart.
+        # Once there are two trials to tell apart, the budget for measuring both again is reserved.
         launches = 1 + _LEADERS * (study.only_times and len(study.ranking(trials)) >= _LEADERS)
         if len(tried) >= settings.trials or not self._can_afford(study, trials, launches):
             return None
@@ -88,7 +89,10 @@ class _Sweep:
         return trial
 
     def _can_afford(self, study: Study, trials: list[Trial], launches: int) -> bool:
-        """Until a trial has finished, nothing says what one costs."""
+        """Whether the budget allows these launches.
+
+        Until a trial has finished, they count as free.
+        """
         if self._settings.device_hours is None:
             return True
         costs = [t.device_seconds / max(1, len(t.measurements)) for t in study.ranking(trials)]

@@ -27,7 +27,7 @@ from nodewise.workflow.plan.identity import total_steps
 
 _SAVE_EVERY_S, _VISIBLE_S = 10, 90
 # Failures that need not repeat.
-_PASSING = ("echo", "fault", "hung", "lost")
+_TRANSIENT = ("echo", "fault", "hung", "lost")
 _REASONS = {"out_of_memory": OUT_OF_MEMORY, "diverged": DIVERGED}
 
 
@@ -41,23 +41,32 @@ class TrialRun:
         self._run = run.model_copy(update={"folder": trial.run_folder(folder).root})
 
     def time(self, floor: float = 0) -> None:
-        """A few steps. It is pruned if none of them makes `floor` tokens a second."""
+        """Times a few steps.
+
+        The trial is pruned if none of them reaches `floor` tokens a second.
+        """
         with self._recording_failure():
             try:
                 self._measure(self._run.folder, floor)
                 self._trial.state = "COMPLETE"
             except _TooSlow:
-                self._read(RunFolder(self._run.folder), ["throughput"])
+                self._read_values(RunFolder(self._run.folder), ["throughput"])
                 self._trial.state, self._trial.reason = "PRUNED", "clearly slower than the best"
 
     def time_again(self) -> None:
-        """What ran once and then fails cannot be trusted to win."""
+        """Measures the trial again.
+
+        If that fails, so does the trial: it cannot be trusted to win.
+        """
         shutil.rmtree(place := self._run.folder / "again", ignore_errors=True)
         with self._recording_failure():
             self._measure(place, 0)
 
     def train(self, objectives: list[str]) -> None:
-        """To its end, from wherever it stands. Its checkpoints go once it has its values."""
+        """Trains to the end, resuming if it can.
+
+        Checkpoints are deleted once the values are read.
+        """
         own, restarts = RunFolder(self._run.folder), self._run.config.cluster.max_restarts
         with self._recording_failure():
             for left in range(restarts, -1, -1):
@@ -65,9 +74,9 @@ class TrialRun:
                     self._train(objectives)
                     break
                 except LaunchFailed as error:
-                    if error.failure.kind not in _PASSING or not left or self._job.cause:
+                    if error.failure.kind not in _TRANSIENT or not left or self._job.cause:
                         raise
-            self._read(own, objectives)
+            self._read_values(own, objectives)
             self._trial.state = "COMPLETE"
         for folder in (own.checkpoints, own.engine):
             shutil.rmtree(folder, ignore_errors=True)
@@ -101,7 +110,7 @@ class TrialRun:
         )
 
         def prune() -> None:
-            # By its fastest step, since recording a graph can slow any one.
+            # The fastest step decides, since recording a CUDA graph can slow any one step.
             speeds = [line["perf/tokens_per_s"] for line in last_lines(own.metrics)]
             if UNTIMED_STEPS < len(speeds) < steps and max(speeds) < floor:
                 raise _TooSlow
@@ -109,8 +118,8 @@ class TrialRun:
         own.train.mkdir(parents=True, exist_ok=True)
         whole = max(total_steps(run), steps)
         self._launch(TrainTask(run=run, steps=whole, purpose="timing", stop_after=steps), prune)
-        self._require(own, steps)
-        self._read(own, ["throughput"])
+        self._require_steps(own, steps)
+        self._read_values(own, ["throughput"])
 
     def _train(self, objectives: list[str]) -> None:
         run, own = self._run, RunFolder(self._run.folder)
@@ -127,13 +136,13 @@ class TrialRun:
             self._launch(task.model_copy(update={"purpose": "trial", "evaluate": wanted}))
         finally:
             self._job.has_progressed |= last_whole_step(own.checkpoints) > task.done
-        self._require(own, task.steps)
+        self._require_steps(own, task.steps)
         if is_evaluated:
             wait_for_file(own.evaluation("trained"), _VISIBLE_S)
 
     def _launch(self, task: TrainTask, watch: Callable[[], None] = lambda: None) -> None:
         job, trial, own = self._job, self._trial, RunFolder(task.run.folder)
-        # A trial on fewer devices holds the others too.
+        # A trial on fewer devices is charged for the whole allocation, which it holds.
         devices, since = sum(job.plan.run.config.cluster.ranks_per_node), time.monotonic()
 
         def charge(at_least: float) -> None:
@@ -165,12 +174,12 @@ class TrialRun:
             job.on_tick = lambda: None
             charge(0)
 
-    def _require(self, own: RunFolder, steps: int) -> None:
+    def _require_steps(self, own: RunFolder, steps: int) -> None:
         """Ranks that were asked to stop end without an error, and before their last step."""
         if len(read_lines(own.metrics)) < steps:
             raise self._job.interruption()
 
-    def _read(self, own: RunFolder, objectives: list[str]) -> None:
+    def _read_values(self, own: RunFolder, objectives: list[str]) -> None:
         trial, steps = self._trial, read_lines(own.metrics)
         trial.memory_gb = round(max(s.get("perf/max_memory_allocated_gb", 0) for s in steps), 2)
         for name in objectives:

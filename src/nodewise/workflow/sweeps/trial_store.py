@@ -26,7 +26,7 @@ from nodewise.workflow.jobs import liveness
 from nodewise.workflow.jobs.prepare_run import set_aside
 from nodewise.workflow.plan.plan import Plan
 
-_FINAL = (OUT_OF_MEMORY, DIVERGED)
+_NOT_RETRIED = (OUT_OF_MEMORY, DIVERGED)
 
 
 class TrialStore:
@@ -37,6 +37,10 @@ class TrialStore:
 
     @contextlib.contextmanager
     def running_trials(self, note: Callable[[str], None]) -> Iterator[None]:
+        """Opens the study for this job.
+
+        If the block fails, the job's running trials are abandoned.
+        """
         self._open(note)
         try:
             yield
@@ -68,7 +72,10 @@ class TrialStore:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[tuple[Study, list[Trial]]]:
-        """No other job changes the study meanwhile. A trial that is changed must be saved."""
+        """Yields the study and its trials under a lock.
+
+        The caller saves each trial that it changes.
+        """
         with self._lock():
             study, trials = (
                 study_records.read_study(self.folder),
@@ -94,12 +101,15 @@ class TrialStore:
         return self.take(trials[-1])
 
     def tried(self, trials: list[Trial]) -> list[Point]:
-        """A failure may have been the cluster's, so the next command tries its point again."""
+        """The points not to try again.
+
+        A failure may have been the cluster's fault, so the next command tries that point again.
+        """
         return [
             trial.point
             for trial in trials
             if trial.state != "FAIL"
-            or trial.reason in _FINAL
+            or trial.reason in _NOT_RETRIED
             or (trial.submission == self._submission and trial.reason != INTERRUPTED)
         ]
 
@@ -113,7 +123,7 @@ class TrialStore:
                 study.status = "failed"
 
     def conclude(self) -> None:
-        """Call it once no job is at work."""
+        """Marks the study as finished or failed. Call it once no job is running trials."""
         with self.transaction() as (study, trials):
             study.status = "finished" if study.ranking(trials) else "failed"
         if study.status == "failed":
@@ -129,13 +139,13 @@ def has_points_to_retry(folder: StudyFolder) -> bool:
     study = study_records.read_study(folder)
     return study is not None and any(
         (trial.state, trial.submission) == ("FAIL", study.submission)
-        and trial.reason not in (*_FINAL, INTERRUPTED)
+        and trial.reason not in (*_NOT_RETRIED, INTERRUPTED)
         for trial in study_records.read_trials(folder)
     )
 
 
 def close_abandoned_study(plan: Plan) -> None:
-    """For the controlling process as it ends: a job that was killed has closed nothing."""
+    """Closes a study that a killed job left open. The controlling process calls it on exit."""
     store = TrialStore(plan, "")
     with contextlib.suppress(NodewiseError, OSError):
         study = study_records.read_study(store.folder) if plan.scale or plan.sweep else None
