@@ -10,6 +10,7 @@ train:
   method: sft # or pretrain, grpo
   epochs: 1 # or steps
   global_batch_size: 8 # samples in a step; changes what is learned
+  # Gradient accumulation steps = global batch / (micro-batch x data parallel size).
   micro_batch_size: 1 # changes only speed and memory; `nodewise sweep` finds the best
   lr: 1.0e-5
   save_every: 500
@@ -17,7 +18,8 @@ train:
 #   tasks: [arc_easy] # of lm-evaluation-harness, after the export
 parallel:
   tensor: 1
-  pipeline: 1 # the data parallel size is what remains
+  pipeline: 1 # the data parallel size is what remains; it shards the optimizer, as ZeRO-1
+  # recompute: full # activation (gradient) checkpointing, if memory runs out
 cluster: # for several nodes, add --profile slurm
   nodes: 1
   devices_per_node: 1

@@ -9,7 +9,8 @@ data:
 train:
   engine: swift
   method: grpo
-  # 64 ranks x 2 x 16 answers, in groups of 8. Groups of 7 would not divide them.
+  # 64 ranks x 2 answers x 16 gradient accumulation steps, in groups of 8. Groups of 7 would not
+  # divide them.
   global_batch_size: 256
   micro_batch_size: 2
   lr: 1.0e-6

@@ -5,7 +5,8 @@ data: {train: data/gsm8k/train.parquet, valid: data/gsm8k/test.parquet, max_leng
 train:
   method: grpo
   epochs: 15
-  # 256 for each node. Generation lasts as long as its longest answer, however few a device has.
+  # 256 prompts for each node. Generation lasts as long as its longest answer, however few answers
+  # a device has.
   global_batch_size: 512
   micro_batch_size: 4
   lr: 1.0e-6

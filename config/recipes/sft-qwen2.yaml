@@ -4,7 +4,7 @@ model: {path: Qwen/Qwen2-0.5B}
 data: {train: data/alpaca_zh.json, max_length: 128}
 train:
   steps: 1000
-  # One short sample for each device: the traffic outweighs it. See nodewise plan.
+  # With one short sample for each device, communication outweighs compute. See nodewise plan.
   global_batch_size: 8
   lr: 1.0e-5
   min_lr: 1.0e-6
