@@ -80,10 +80,10 @@ def as_it_ran(
     """A run on the hardware that it found, and corrected by no run."""
     assert setup.model is not None
     cluster = setup.config.cluster.model_copy(update={"device": None, "network_gb_per_s": None})
-    surveys = [link_report] if link_report else []
-    hardware = hardware_of(cluster, surveys)
+    link_reports = [link_report] if link_report else []
+    hardware = hardware_of(cluster, link_reports)
     if not hardware.is_known:
-        hardware = hardware_of(setup.config.cluster, surveys)
+        hardware = hardware_of(setup.config.cluster, link_reports)
     return Scenario(setup.model, setup.config, setup.lengths_in(steps), hardware)
 
 

@@ -41,9 +41,9 @@ def seen_device(cluster: Cluster, link_report: LinkReport) -> Device | None:
     return replace(min(known, key=lambda device: device.tflops), memory_gb=min(sizes))
 
 
-def hardware_of(cluster: Cluster, surveys: Sequence[LinkReport]) -> Hardware:
-    """`surveys` were made on this cluster. The first that can tell a figure gives it."""
-    seen = [(link_report, seen_device(cluster, link_report)) for link_report in surveys]
+def hardware_of(cluster: Cluster, link_reports: Sequence[LinkReport]) -> Hardware:
+    """`link_reports` were made on this cluster. The first that can tell a figure gives it."""
+    seen = [(link_report, seen_device(cluster, link_report)) for link_report in link_reports]
     kinds = ("auto", cluster.accelerator)
     fitting = (
         d for _, d in seen if d and (cluster.accelerator == "auto" or d.accelerator in kinds)

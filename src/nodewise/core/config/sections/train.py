@@ -33,7 +33,7 @@ class Train(Section):
     micro_batch_size: int = layout(
         1, "Samples that a rank runs at once. Gradient accumulation makes up the step.", ge=1
     )
-    packing: bool = layout(True, "Join a micro-batch's samples end to end, with no padding.")
+    packing: bool = layout(True, "Sequence packing: join a micro-batch's samples, with no padding.")
     cuda_graphs: bool = layout(
         True, "Replay training and decoding from CUDA graphs where launching would be the limit."
     )
