@@ -39,7 +39,13 @@ def assert_is_transformers_model(model, folder):
 def check_config(name, folder):
     """Logits at the defaults cannot show a setting that only some checkpoints use."""
     family, theirs = FAMILIES[name], AutoConfig.for_model(name).to_dict()
-    known = {*Architecture.model_fields, *IMPLEMENTED, *family.only, family.window_switch}
+    known = {
+        *Architecture.model_fields,
+        *IMPLEMENTED,
+        *family.only,
+        *family.settings,
+        family.window_switch,
+    }
     ignored = theirs.keys() - PreTrainedConfig().to_dict().keys() - known - _ROPE - _HARMLESS
     assert not ignored, f"{name} would ignore {', '.join(sorted(ignored))}. List them in `only`."
     for key in theirs.keys() & {*IMPLEMENTED, *family.only}:

@@ -6,6 +6,7 @@ import pytest
 
 from nodewise.errors import NodewiseError
 from nodewise.models.families.base import Family
+from nodewise.models.families.dense import dense_layers
 from nodewise.models.families.registry import FAMILIES
 from nodewise.trainer import distributed
 from tests.models.against_transformers import check_config, check_conversion
@@ -37,16 +38,18 @@ def test_logits_agree_and_weights_come_back(tmp_path):
 def _follow_the_manual(folder, device):
     distributed.leave()
     entry = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/extending.md").read_text(), re.S)[1]
-    ((name, family),) = eval(f"{{{entry}}}", {"Family": Family}).items()
-    FAMILIES[name] = family
+    exec(entry, module := {})
+    FAMILIES[name := module["FAMILY"].model_type] = module["FAMILY"]
     check_config(name, folder)
     check_conversion(name, folder / name, device, head_dim=8)
 
     # Both have Llama's tensors. Granite scales them, and Helium rotates neighbouring elements.
-    FAMILIES["granite"] = Family("GraniteForCausalLM", {"max_position_embeddings": 2048})
+    FAMILIES["granite"] = Family(
+        "granite", "GraniteForCausalLM", dense_layers, {"max_position_embeddings": 2048}
+    )
     with pytest.raises(AssertionError, match="would ignore attention_multiplier, embedding_mul"):
         check_config("granite", folder)
-    FAMILIES["helium"] = Family("HeliumForCausalLM", {})
+    FAMILIES["helium"] = Family("helium", "HeliumForCausalLM", dense_layers)
     with pytest.raises(NodewiseError, match=r"the logits of .* differ"):
         check_conversion("helium", folder / "helium", device, head_dim=8)
     return name

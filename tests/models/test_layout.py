@@ -1,6 +1,7 @@
 import pytest
 
 from nodewise.errors import UserError
+from nodewise.models.layout import DIMENSIONS, Layout
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support import runs
 from tests.support.runs import layout
@@ -33,3 +34,27 @@ def test_sizes_that_do_not_divide_are_refused_with_ones_that_do(keys, message, v
     values["grpo.rewards"] = "format"
     with pytest.raises(UserError, match=message):
         make_plan(runs.config_of(values | keys), {"train"}, on_slurm=False)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 3, 4), (4, 2, 1), (1, 4, 3)], ids=str)
+def test_groups_and_coordinates_are_megatrons(sizes):
+    from megatron.core.parallel_state import RankGenerator
+
+    ours = Layout(*sizes)
+    theirs = RankGenerator(ours.tensor, 1, ours.data, ours.pipeline, 1, "tp-cp-ep-dp-pp")
+    for dimension, name in zip(DIMENSIONS, ("tp", "dp", "pp"), strict=True):
+        for group in theirs.get_ranks(name):
+            for place, rank in enumerate(group):
+                assert (ours.group(rank, dimension), ours.coordinate(rank, dimension)) == (
+                    group,
+                    place,
+                )
+    for replica in theirs.get_ranks("tp-pp"):
+        assert ours.group(replica[-1], "tensor", "pipeline") == sorted(replica)
+        assert sum(map(ours.is_reporting_rank, replica)) == 1
+    assert [group for stage in ours.stage_groups() for group in stage] == theirs.get_ranks("tp")
+
+
+def test_chunks_go_round_the_stages():
+    interleaved = Layout(pipeline=2, interleave=2, chunk_layers=(1, 2, 3, 1))
+    assert [interleaved.layers_of(stage) for stage in (0, 1)] == [[0, 3, 4, 5], [1, 2, 6]]

@@ -48,7 +48,7 @@ def mean_loss(model, rows):
     return model(ids.to(model.device), labels=labels.to(model.device)).loss
 
 
-def train(config, rows=None, dtype=torch.float32, device="cpu"):
+def train(config, rows=None, dtype=torch.float32, device="cpu", loss_of=mean_loss):
     settings, rows = config.train, rows or read_labelled(config.data.train[0].path)
     model = AutoModelForCausalLM.from_pretrained(config.model.path, dtype=dtype).to(device)
     if settings.last_layers:
@@ -68,7 +68,7 @@ def train(config, rows=None, dtype=torch.float32, device="cpu"):
     found = Reference([], [], [], {}, model)
     for step in range(1, settings.steps + 1):
         numbers = Order([len(rows)], config.seed).samples(step, settings.global_batch_size)
-        loss = mean_loss(model, [rows[number] for number in numbers])
+        loss = loss_of(model, [rows[number] for number in numbers])
         gradients = torch.autograd.grad(loss, list(weights.values()))
         for (name, master), gradient in zip(masters.items(), gradients, strict=True):
             master.grad = gradient.float()

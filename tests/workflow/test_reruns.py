@@ -5,12 +5,14 @@ import shutil
 import pytest
 
 from nodewise.core.config.loader import load
+from nodewise.core.config.schema import KEYS, effect_of
 from nodewise.core.specs.tasks import PreprocessTask
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.trainer.entrypoints import preprocess
 from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.plan import identity
+from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.plan.plan import STAGES
 from tests.support import runs, tiny
@@ -49,6 +51,23 @@ def test_a_change_redoes_just_the_stages_that_depend_on_it(change, stages, value
     before, after = _plan(values), _plan(values | change)
     redone = {stage for stage in STAGES if before.marker(stage) != after.marker(stage)}
     assert redone == stages | {"doctor"}  # which checks anew whenever it is asked for
+
+
+def test_every_key_that_decides_the_weights_is_in_the_identity(values):
+    """The values need not be valid, so they are put in past the config's checks."""
+    run = _plan(values | {"train.method": "grpo", "grpo.rewards": "format"}).run
+    unnoticed = set()
+    for key in (key for key in KEYS if effect_of(key) == "result" and key != "train.method"):
+        section, _, name = key.rpartition(".")
+        change = {name: "other"}
+        if section:
+            change = {section: run.config.value(section).model_copy(update=change)}
+        changed = run.model_copy(update={"config": run.config.model_copy(update=change)})
+        if identity.results_key(changed) == identity.results_key(run):
+            unnoticed.add(key)
+    # These reach it through the files that they name, and a sweep has an identity of its own.
+    sweeps = {"sweep.objective", "sweep.steps", "sweep.space"}
+    assert unnoticed == {*KEYED_BY_CONTENT, "grpo.rewards", *sweeps}
 
 
 def test_data_counts_by_its_content_and_not_by_its_path(values, tmp_path):

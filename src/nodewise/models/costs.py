@@ -1,19 +1,11 @@
 """A model's size and the arithmetic that it needs, added up from its family's layers."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from nodewise.core.specs.architecture import Architecture
-from nodewise.models.families.base import Costs
+from nodewise.models.families.base import Costs, total
 from nodewise.models.families.registry import layers_of
-
-
-def total(costs: Iterable[Costs]) -> Costs:
-    return Costs(*map(sum, zip(*costs, strict=True)))
-
-
-def mean(costs: Sequence[Costs]) -> Costs:
-    return Costs(*(part / len(costs) for part in total(costs)))
 
 
 @functools.lru_cache

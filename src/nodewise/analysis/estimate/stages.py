@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.core.specs.architecture import Architecture
 from nodewise.models import costs
-from nodewise.models.families.base import Costs
+from nodewise.models.families.base import Costs, mean, total
 from nodewise.models.layout import Layout
 
 
@@ -42,15 +42,15 @@ def _stages(
     def stage(number: int) -> Stage:
         layers = [each[n] for n in layout.layers_of(number)]
         chunks = [[each[n] for n in chunk if n >= frozen] for chunk in layout.chunks_of(number)]
-        trained = costs.total(layer for chunk in chunks for layer in chunk)
+        trained = total(layer for chunk in chunks for layer in chunk)
         tables = (number == 0) + (number == last and bool(last or not model.tie_word_embeddings))
         return Stage(
             layers=len(layers),
             trained_layers=sum(map(len, chunks)),
             recomputed_layers=sum(len(chunk[:most_recomputed]) for chunk in chunks),
-            layer=costs.mean(layers),
+            layer=mean(layers),
             has_head=number == last,
-            weights=costs.total(layers).weights / layout.tensor + tables * table,
+            weights=total(layers).weights / layout.tensor + tables * table,
             trained_weights=trained.weights / layout.tensor
             + (0 if last_layers else tables * table),
         )

@@ -1,7 +1,7 @@
 """What a family says of itself: its settings, and for each layer its weights and its costs."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -38,6 +38,14 @@ class Costs(NamedTuple):
     # Heads times their size: of the queries, and of the cached keys and values together.
     query_width: float = 0
     kv_width: float = 0
+
+
+def total(costs: Iterable[Costs]) -> Costs:
+    return Costs(*map(sum, zip(*costs, strict=True)))
+
+
+def mean(costs: Sequence[Costs]) -> Costs:
+    return Costs(*(part / len(costs) for part in total(costs)))
 
 
 class Sublayer(abc.ABC):

@@ -21,7 +21,7 @@ class Supervised(Steps):
     def __init__(
         self, trainer: Trainer, samples_of: Callable[[int], Sequence[Sample]], steps: Iterable[int]
     ) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
         self._batches = prefetched(lambda step: trainer.batch(samples_of(step)), steps)
 
     @classmethod
@@ -35,10 +35,10 @@ class Supervised(Steps):
 
     def validate(self, run: RunSpec) -> Metrics:
         samples, limit = Samples(run.valid_data.entry), run.config.eval.max_samples
-        return {"loss": validation_loss(self._trainer.model, samples, limit)}
+        return {"loss": validation_loss(self.trainer.model, samples, limit)}
 
     def step(self, step: int) -> Metrics:
-        trainer, model, started = self._trainer, self._trainer.model, time.perf_counter()
+        trainer, model, started = self.trainer, self.trainer.model, time.perf_counter()
         with trainer.clock.phase("data"):
             batch = next(self._batches)
             packs = [pack.to(model.device) for pack in batch.packs]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.models import costs
+from nodewise.models.families.base import mean
 from nodewise.models.families.registry import layers_of
 from nodewise.trainer import memory
 from nodewise.trainer.model.attention import AttentionInputs, has_flash
@@ -42,7 +43,7 @@ class _Shape(NamedTuple):
 class LayerGraphs:
     def __init__(self, model: Model, architecture: Architecture, layers: Any) -> None:
         self._model, self._layers = model, _Stack(layers)
-        self._layer_weights = costs.mean(costs.layer_costs(architecture)).weights
+        self._layer_weights = mean(costs.layer_costs(architecture)).weights
         # For a token. A round figure stands for attention and the residuals.
         kept = (
             own.mlp.costs.kept + 8 * architecture.hidden_size for own in layers_of(architecture)
