@@ -19,6 +19,7 @@ from nodewise.errors import UserError
 from tests.support.rows import read_rows
 
 _PIECES = [*"ab ,;|\t\"'\\{}[]:#\n", "\n\n", '""', "是", "é", "😀", "\u2028", "\x85", "null", "007"]
+_ENCODINGS = [("", "utf-8"), *(("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be"))]
 
 
 def _random_rows(draw):
@@ -57,7 +58,8 @@ def _saved(rows, folder, draw):
     text = text.removesuffix("\n" * draw.randrange(2)).replace(
         "\n", draw.choice(["\n", "\r\n", "\r"])
     )
-    content = text.encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]))
+    mark, encoding = draw.choice(_ENCODINGS)
+    content = (mark + text).encode(encoding)
     if draw.random() < 0.3:
         suffix, content = f"{suffix}.gz", gzip.compress(content, mtime=0)
     (path := folder / f"rows{suffix}").write_bytes(content)
@@ -209,6 +211,30 @@ def test_an_ambiguous_or_broken_file_is_refused_with_line_and_cause(
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(UserError, match=re.escape(message)):
         _pairs(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.json", f"[{_ROW}]"), ("a.jsonl", _ROW), ("a.csv", "text\nt\n"), ("a.txt", "Words")],
+)
+def test_utf32_and_utf16_with_no_mark_are_refused_by_name(name, text, encoding, tmp_path):
+    (path := tmp_path / name).write_text(text, encoding)
+    with pytest.raises(UserError, match=f"{name}:1: holds a zero byte.*byte-order mark"):
+        list(read_rows([path], "pretrain"))
+
+
+def test_a_zero_byte_in_a_cell_is_kept(tmp_path):
+    (path := tmp_path / "a.csv").write_text("question,answer\nq\0r,a\n")
+    assert _pairs(path) == [("q\0r", "a")]
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("mark", "encoding"), _ENCODINGS)
+def test_a_text_file_has_the_same_rows_however_it_is_saved(mark, encoding, line_end, tmp_path):
+    """`data.max_rows` and the held-out share count them, so a cached run depends on their ends."""
+    (path := tmp_path / "a.txt").write_text(mark + "是 é😀\n" * 6000, encoding, newline=line_end)
+    assert [len(row.text) for row in read_rows([path], "pretrain")] == [8186, 8195, 8190, 5429]
 
 
 @pytest.mark.parametrize("method", ["sft", "grpo", "pretrain"])

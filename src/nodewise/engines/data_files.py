@@ -6,9 +6,9 @@ from typing import Any
 
 from nodewise.core.specs.data import SourceSpec
 from nodewise.core.specs.run import RunSpec
+from nodewise.core.text_files import starts_as_utf8
 from nodewise.data.readers.csv_files import is_plain_csv
 from nodewise.data.readers.records import kind_of, read_records
-from nodewise.data.readers.text import encoding_of
 from nodewise.engines.base import Engine
 from nodewise.errors import UserError
 
@@ -48,7 +48,7 @@ def _faults(engine: Engine, source: SourceSpec, has_own_script: bool) -> Iterato
 
 
 def _text_faults(path: Path) -> Iterator[str]:
-    if not encoding_of(path).startswith("utf-8"):
+    if not starts_as_utf8(path):
         yield f"reads only UTF-8, which {path} is not. Convert it"
     if kind_of(path) == "table" and not is_plain_csv(path):
         yield f"needs commas between the columns of {path}. Save it so"

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nodewise.core.specs.architecture import Architecture
+from nodewise.core.text_files import read_utf8
 from nodewise.errors import UserError
 from nodewise.models.families import FAMILIES
 from nodewise.models.rope import read_rope
@@ -27,7 +28,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 
 def read_architecture(path: Path) -> Architecture:
     try:
-        config = json.loads(path.read_text(encoding="utf-8-sig"))
+        config = json.loads(read_utf8(path))
         if not isinstance(config, dict):
             raise ValueError("expected a JSON object")
         return _parse(config)

@@ -13,6 +13,7 @@ from nodewise.core.specs.files import InputFile
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.storage.cache import file_digest, fingerprint
 from nodewise.core.storage.files import read_json
+from nodewise.core.text_files import read_text
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.megatron.contents import doubts, read_contents
@@ -184,8 +185,8 @@ def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
     template = None
     if path := config.data.chat_template:
         try:
-            template = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
+            template = read_text(path)
+        except OSError as error:
             raise UserError(f"data.chat_template: cannot read {path}: {error}") from None
     # transformers reads config.json too, to choose the tokenizer's class.
     files = place.small_files((*folders.TOKENIZER_FILES, "config.json"))

@@ -290,6 +290,7 @@ def test_llamafactory_gets_the_very_entry_that_was_named(imported, command, tmp_
         ("a.tsv", "cannot read .*a.tsv"),
         ("a.csv", "needs commas|cannot read"),
         ("wide.json", "reads only UTF-8"),
+        ("unmarked.json", "reads only UTF-8"),
         ("parts.json", "cannot read the `type` and `value` parts"),
         ("text.bin", "cannot read .*text.bin"),
     ],
@@ -298,6 +299,7 @@ def test_data_that_a_trainer_would_misread_is_refused(engine, train, message, co
     (tmp_path / "a.tsv").write_text("question\tanswer\nq\ta\n")
     (tmp_path / "a.csv").write_text("question;answer\nq;a\n")
     (tmp_path / "wide.json").write_text(json.dumps(tiny.chats(1)), "utf-16")
+    (tmp_path / "unmarked.json").write_text(json.dumps(tiny.chats(1)), "utf-16-le")
     turn = {"role": "user", "content": [{"type": "text", "value": "q"}]}
     tiny.write_rows(tmp_path / "parts.json", [{"messages": [turn]}])
     values = {"model.path": "model", "data.train": train, "train.engine": engine, "train.steps": 1}

@@ -1,6 +1,5 @@
 """YAML as people mean it: `1e-5` is a number, `8:00:00` and `no` are text, a key stands once."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ import yaml
 
 from nodewise.core.config import slips
 from nodewise.core.config.yaml_limits import MAX_BYTES, BoundedComposer, Refused
+from nodewise.core.text_files import decode
 from nodewise.errors import UserError
 
 _TAG = "tag:yaml.org,2002:"
@@ -21,7 +21,11 @@ class _Loader(BoundedComposer, yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
     def scan_to_next_token(self) -> None:
-        """YAML forbids a tab only as indentation, but PyYAML refuses it between any tokens."""
+        """YAML forbids a tab only as indentation, but PyYAML refuses it between any tokens.
+
+        libyaml and ruamel.yaml are no way out: both refuse one on a blank line or before a comment
+        that has a line to itself.
+        """
         line = self.line if self.pointer else -1
         super().scan_to_next_token()
         while self.peek() == "\t":
@@ -134,15 +138,11 @@ def read(path: Path, is_config: bool = False) -> tuple[Any, dict[str, int]]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB, which no config is.")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return parse(raw.decode("utf-16" if wide else "utf-8-sig"), str(path), is_config)
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
+    if len(raw) > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB, which no config is.")
+    return parse(decode(raw, path), str(path), is_config)
 
 
 def dump(value: Any) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from nodewise.core.text_files import refuse_zero_bytes
 from nodewise.data.readers import limits
 from nodewise.data.readers.text import blocks
 from nodewise.data.rows import Record
@@ -70,6 +71,8 @@ def read_table(path: Path) -> Iterator[Record]:
     counted = _Lines(path)
     lines = iter(counted)
     first = _header(lines)
+    # Only in the header: scraped text has one in a cell now and then.
+    refuse_zero_bytes(first, path, counted.number - first.count("\n") + 1)
     if hint := _EXCELS_HINT.fullmatch(first):
         counted.begin_row()
         first = _header(lines)
@@ -112,6 +115,7 @@ def _bare(header: str) -> str:
 
 
 def _separator(header: str, where: str) -> str:
+    """`csv.Sniffer` would split `question;answer;price, net` at its comma, and refuses no tie."""
     bare = _bare(header)
     counts = {mark: bare.count(mark) for mark in _SEPARATORS if mark in bare}
     best = [mark for mark, count in counts.items() if count == max(counts.values())]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.text_files import refuse_zero_bytes
 from nodewise.data.readers import limits
 from nodewise.data.readers.text import blocks
 from nodewise.data.rows import Record
@@ -47,6 +48,12 @@ DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 class _JsonStream:
+    """Finds where each row starts, and leaves its parsing to `json`.
+
+    ijson cannot stand in: it refuses the NaN that Python writes, reads half of a character as `?`
+    and tells no row's line. json-stream takes three times as long, and overlooks a missing comma.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._blocks = blocks(path, _BLOCK_CHARACTERS)
@@ -79,6 +86,7 @@ class _JsonStream:
             raise UserError(f"{where}: {limits.DEEP_ROW}.") from None
         except json.JSONDecodeError as error:
             line = self._line + self._text.count("\n", self._at, error.pos)
+            refuse_zero_bytes(self._text[error.pos : error.pos + 1], self._path, line)
             seen = f" on line {line}" if line != self._line else ""
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
             near = self._text[error.pos : error.pos + 20].partition("\n")[0]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
+from nodewise.core.text_files import refuse_zero_bytes
 from nodewise.data.indexed_dataset import read_documents
 from nodewise.data.readers import limits
 from nodewise.data.readers.csv_files import read_table
@@ -66,9 +67,7 @@ def _text(path: Path) -> Iterator[Record]:
     line = 1
     for number, (piece, is_last) in enumerate(pieces(blocks(path, PIECE_CHARACTERS))):
         where = f"{path}:{line}"
-        if "\0" in piece:
-            line += piece.count("\n", 0, piece.index("\0"))
-            raise UserError(f"{path}:{line}: holds a zero byte, so it is not UTF-8 text.")
+        refuse_zero_bytes(piece, path, line)
         if number or not is_last or piece.strip():
             yield Record(where, Text(where, piece, is_last))
         line += piece.count("\n")

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from nodewise.core.config.column_names import OPTIONAL
 from nodewise.core.config.sections.data import Source
+from nodewise.core.text_files import read_text
 from nodewise.data.formats.columns import MEDIA
 from nodewise.errors import UserError, did_you_mean
 
@@ -100,11 +101,11 @@ def _columns(entry: _Entry, given: dict[str, str], method: str) -> dict[str, str
 
 def read_index(index: Path) -> dict[str, Any]:
     try:
-        entries = json.loads(index.read_bytes())
+        entries = json.loads(read_text(index))
     except json.JSONDecodeError as error:
         raise UserError(f"{index}:{error.lineno}: not valid JSON: {error.msg}.") from None
-    except (ValueError, RecursionError):
-        raise UserError(f"{index}: not JSON in UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{index}: not valid JSON: {error}.") from None
     if not isinstance(entries, dict):
         raise UserError(f"{index} must map the names of data sets to their entries.")
     return entries

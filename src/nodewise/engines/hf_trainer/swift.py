@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nodewise.core.config.loader import FILL_IN
+from nodewise.core.text_files import read_text
 from nodewise.data.readers.records import read_records
 from nodewise.engines.base import Engine, Start, by, fixed, flag_words, nonzero, usual
 from nodewise.engines.config_draft import Draft, Unknowable, listed
@@ -93,7 +94,7 @@ def _system_prompt(draft: Draft) -> str | None:
         return text or None
     if (file := draft.local(text)) is None or not file.is_file():
         raise Unknowable(f"the text of {text}")
-    return file.read_text(encoding="utf-8")
+    return read_text(file)
 
 
 def _review_generation(draft: Draft) -> None:

@@ -11,6 +11,7 @@ from nodewise.core.config.finding import Finding, in_order
 from nodewise.core.config.loader import FILL_IN
 from nodewise.core.config.schema import KEYS, Config
 from nodewise.core.specs.architecture import Architecture
+from nodewise.core.text_files import decode
 from nodewise.engines.arguments import Arguments, from_words, from_yaml
 from nodewise.engines.config_draft import NOT_CARRIED, Draft, Unknowable
 from nodewise.engines.importer.cluster import Site
@@ -86,8 +87,8 @@ def _read(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
     if len(raw) > _LARGEST_FILE:
         raise UserError(f"{path} is over 1 MiB, which no launch script is.")
-    # Comments come in any encoding, and do not matter.
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    # The shell reader takes `\r\r\n` for one line end. As two, it would break a continued line.
+    return decode(raw, path, keep_line_ends=True)
 
 
 def _from_yaml(text: str, path: Path) -> tuple[str, str, Draft]:

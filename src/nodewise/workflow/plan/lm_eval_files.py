@@ -13,6 +13,7 @@ from nodewise.core.config.yaml_limits import BoundedComposer
 from nodewise.core.specs.files import InputFile
 from nodewise.core.specs.lm_eval_tasks import TaskSet
 from nodewise.core.storage.cache import file_digest, fingerprint
+from nodewise.core.text_files import read_text
 from nodewise.errors import UserError
 
 
@@ -86,7 +87,7 @@ class _Frozen:
 
         Loader.add_constructor("!function", function)
         try:
-            self.texts[path] = path.read_text(encoding="utf-8-sig")
+            self.texts[path] = read_text(path)
             keys = yaml.load(self.texts[path], Loader)
         except (yaml.YAMLError, ValueError, SyntaxError) as error:
             cause = " ".join(str(error).replace('in "<unicode string>", ', "").split())[:300]
