@@ -19,7 +19,10 @@ from nodewise.cluster.accelerators import ACCELERATORS
 from nodewise.cluster.preflight.probe import Beacon
 from nodewise.core.specs.files import Spec
 
-NEEDED_PACKAGES = ("torch", "megatron-core", "transformers", "tokenizers", "numpy", "pyarrow")
+NEEDED_PACKAGES = (
+    *("torch", "megatron-core", "transformers", "tokenizers"),
+    *("numpy", "pyarrow", "webencodings"),
+)
 _OTHER_PACKAGES = ("triton", "math-verify", "torch-npu")
 _SETTING = re.compile(r"(NCCL|GLOO|HCCL)_(SOCKET_IFNAME|SOCKET_FAMILY|IB_HCA|IB_DISABLE|IF_IP)")
 

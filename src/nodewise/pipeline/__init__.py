@@ -1,0 +1,1 @@
+"""Only what the first release's Snakefile imports."""
