@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from nodewise.core.garbage_collection import importing_for_good
 from nodewise.core.storage.files import read_json, staged_folder
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
@@ -43,8 +44,9 @@ def _convert(source: Path, target: Path, model: Path | None, trust_pickle: bool)
 def _import(source: Path, target: Path, trust_pickle: bool) -> None:
     model = read_architecture(source / "config.json")
     quieten()
-    from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
-    from nodewise.trainer.export import verified_convert
+    with importing_for_good():
+        from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
+        from nodewise.trainer.export import verified_convert
 
     weights = HuggingFaceWeights(source, model, trust_pickle)
     with staged_folder(target.absolute()) as folder:
@@ -55,8 +57,9 @@ def _import(source: Path, target: Path, trust_pickle: bool) -> None:
 def _export(source: Path, assets: Path, target: Path, trust_pickle: bool, is_named: bool) -> None:
     model = read_architecture(assets / "config.json")
     quieten()
-    from nodewise.models.checkpoints.convert import MegatronWeights
-    from nodewise.trainer.export import verified_convert
+    with importing_for_good():
+        from nodewise.models.checkpoints.convert import MegatronWeights
+        from nodewise.trainer.export import verified_convert
 
     weights = MegatronWeights(source, model, trust_pickle)
     for doubt in doubts(weights.contents, model, source, is_named):

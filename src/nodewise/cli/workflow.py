@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nodewise.cluster.slurm import commands
+from nodewise.core.garbage_collection import collect_rarely
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError, UserError
@@ -28,6 +29,7 @@ def run_workflow(
     dry_run: bool,
     detach: bool = False,
 ) -> None:
+    collect_rarely()
     config = load_config(files, overrides, {goal})
     options = ["--profile", str(_find_profile(profile))] if profile else []
     on_slurm = bool(profile) and snakemake_arguments(options).executor == "slurm"

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nodewise.analysis.tracking.sent import NO_TELEMETRY, Ledger, Store
+from nodewise.core.garbage_collection import collect_rarely
 from nodewise.core.storage.lock import locked
 from nodewise.core.storage.run_folder import RunFolder
 
@@ -89,6 +90,7 @@ def main(folder: RunFolder, store: Store) -> int:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     sys.exit(
         main(RunFolder(Path(sys.argv[1])), Store(os.environ["MLFLOW_TRACKING_URI"], sys.argv[2]))
     )

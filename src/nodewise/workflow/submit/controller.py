@@ -14,6 +14,7 @@ from nodewise.analysis.tracking.follower import catch_up, following
 from nodewise.analysis.tracking.sent import Store
 from nodewise.cluster.preflight.report import doctor_report
 from nodewise.cluster.slurm.resources import Resources
+from nodewise.core.garbage_collection import collect_rarely
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.lock import locked
 from nodewise.errors import NodewiseError, UserError, exit_on_error
@@ -56,6 +57,7 @@ class Controller:
 
     @classmethod
     def of(cls, workflow: Any, config: dict[str, Any]) -> Self:
+        collect_rarely()
         plan = None
         if PLAN_KEY in config:
             plan = Plan.model_validate_json(Path(config[PLAN_KEY]).read_text(encoding="utf-8"))
