@@ -1,11 +1,25 @@
-"""The slow imports, made once in the process that ranks fork from."""
+"""What every rank would do for itself, done once in the process that ranks fork from."""
 
 import importlib
 
+from nodewise.core.garbage_collection import importing_for_good
 from nodewise.trainer.entrypoints.silence_warnings import quieten
 
+_MODULES = (
+    *("nodewise.trainer.entrypoints.train", "tests.support.runs", "pytest"),
+    *(f"transformers.models.{f}.modeling_{f}" for f in ("llama", "qwen2", "qwen3", "mistral")),
+    # Megatron imports these when it first builds a model, loads one, or makes an optimizer.
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+    "megatron.core.dist_checkpointing.strategies.fully_parallel",
+    "megatron.core.models.mimo",
+)
+
 quieten()
-for module in ("nodewise.trainer.entrypoints.train", "tests.support.runs", "pytest"):
-    importlib.import_module(module)
-for family in ("llama", "qwen2", "qwen3", "mistral"):
-    importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+# Otherwise each rank's collector would walk all of this, and so copy every page of it.
+with importing_for_good():
+    for module in _MODULES:
+        importlib.import_module(module)
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    # The first `from_pretrained` compiles a thousand patterns for this table.
+    get_checkpoint_conversion_mapping("llama")
