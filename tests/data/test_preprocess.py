@@ -9,7 +9,7 @@ from nodewise.data.samples import IGNORE, Samples
 from nodewise.errors import UserError
 from tests.data.reading import CHAT, trained_text
 from tests.support import reference, runs, tiny
-from tests.support.needs import shared, smollm
+from tests.support.needs import shared, smollm_tokenizer
 
 
 def test_megatron_reads_the_tokens_and_masks_that_are_built_by_hand(tokenise):
@@ -24,7 +24,7 @@ def test_megatron_reads_the_tokens_and_masks_that_are_built_by_hand(tokenise):
 
 
 def test_with_pad_equal_to_eos_every_answer_of_gsm8k_trains_its_end_token(tokenise):
-    tokenizer = AutoTokenizer.from_pretrained(smollm())
+    tokenizer = AutoTokenizer.from_pretrained(smollm_tokenizer())
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     folder = tokenise(shared("gsm8k/test.jsonl"), tokenizer, data__max_length=1024)
     samples = Samples(folder)

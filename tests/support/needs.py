@@ -8,6 +8,7 @@ import pytest
 CHECKOUT = Path(__file__).resolve().parents[2]
 SHARED_DATA = Path(os.environ.get("NODEWISE_TEST_DATA", CHECKOUT.parent / "shared" / "data"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json"]
 
 
 def need(present, what):
@@ -21,13 +22,24 @@ def shared(name):
 
 
 def smollm():
+    return _smollm_with([*_TOKENIZER, "config.json", "model.safetensors"], "*.json", "merges.txt")
+
+
+def smollm_tokenizer():
+    return _smollm_with(_TOKENIZER)
+
+
+def _smollm_with(names, *others):
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "merges.txt", "model.safetensors"]
     try:
-        return Path(snapshot_download(SMOLLM, allow_patterns=wanted))
+        folder = Path(snapshot_download(SMOLLM, allow_patterns=[*names, *others]))
     except Exception as error:
         return need(False, f"{SMOLLM} from the hub ({type(error).__name__})")
+    # With no way to the hub, the client returns whatever part of the model its cache has.
+    for name in names:
+        need((folder / name).exists(), f"{name} of {SMOLLM} from the hub")
+    return folder
 
 
 def engine_python(name):
