@@ -13,6 +13,19 @@ from tests.support import runs, soak
 from tests.support.commands import finish, wait_until
 from tests.support.lab import ON_SLURM, folder_of, weights
 
+# The first rank to end ends them all, so none does before every rank has reported.
+_REPORT_AND_END = """
+import os, time
+if "RANK" in os.environ:
+    print(*map("=".join, os.environ.items()), flush=True)
+    folder = os.path.expanduser("~/reported-" + os.environ["SLURM_JOB_ID"])
+    os.makedirs(os.path.join(folder, os.environ["RANK"]), exist_ok=True)
+    while len(os.listdir(folder)) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.2)
+    time.sleep(3)
+    os._exit(3)
+"""
+
 
 @pytest.mark.parametrize(
     ("kind", "count", "variable", "interface"),
@@ -23,11 +36,7 @@ def test_dcus_and_npus_are_granted_with_their_environment(kind, count, variable,
     values |= {"train.global_batch_size": 32, "cluster.partition": "gpu"}
     # The devices are only names, and so many ranks would take long to find that out.
     (site := lab.home / "ranks-report").mkdir(exist_ok=True)
-    (site / "sitecustomize.py").write_text(
-        "import os, time\nif 'RANK' in os.environ:\n"
-        "    print(*map('='.join, os.environ.items()), flush=True)\n"
-        "    time.sleep(3)\n    os._exit(3)"
-    )
+    (site / "sitecustomize.py").write_text(_REPORT_AND_END)
     values["cluster.env"] = {"PYTHONPATH": str(site)}
     output = finish(lab.start("nodewise", "doctor", lab.config(values), "--profile", "slurm"), 1)
 
