@@ -1,21 +1,30 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-slow test-engines lint setup lock
+.PHONY: demo test test-slow test-engines bytecode lint setup lock
 
 demo: setup
 	@$(BIN)/nodewise run
 
-# The cluster's tests mind the clock, so they get the machine to themselves.
-test: setup
-	$(BIN)/pytest -m "not slow and not engines" --ignore tests/lab -n 2 --dist loadfile
-	$(BIN)/pytest -m "not slow and not engines" tests/lab
+# The tests start hundreds of processes, and each would compile what it imports.
+test test-slow test-engines: export PYTHONDONTWRITEBYTECODE :=
+# Every core has a worker, so a library's idle threads must not spin on it.
+test: export OMP_NUM_THREADS := 1
+test: export OMP_WAIT_POLICY := passive
 
-test-slow: setup
+# tests/conftest.py forms the groups, and orders them.
+test: bytecode
+	$(BIN)/pytest -m "not slow and not engines" -n 2 --dist loadgroup --no-loadscope-reorder
+
+test-slow: bytecode
 	$(BIN)/pytest -m slow
 
 test-engines: $(addprefix .venv/engines/,$(addsuffix /installed,swift llamafactory verl))
 	$(BIN)/pytest -m engines
+
+# The lab's user cannot write it.
+bytecode: setup
+	@$(BIN)/python -m compileall -q src
 
 lint: setup
 	$(BIN)/ruff check

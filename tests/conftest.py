@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from nodewise.analysis.tracking.sent import NO_TELEMETRY
+from nodewise.core.garbage_collection import importing_for_good
 from nodewise.trainer.entrypoints.silence_warnings import quieten
 
 quieten()
@@ -13,6 +14,31 @@ for variable in ("MLFLOW_TRACKING_URI", "SLURM_JOB_ID"):
     os.environ.pop(variable, None)
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The long ones come first, so that short ones are left to even out the workers' ends.
+_ORDER = ("lab", "trainer", "workflow", "release", "models", "analysis")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing_for_good():
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, a file's tests share a worker, and so do all of the lab's."""
+    if not hasattr(config, "workerinput"):
+        return
+    places = {name: place for place, name in enumerate(_ORDER)}
+
+    def package(item):
+        return item.path.relative_to(config.rootpath).parts[1]
+
+    items.sort(key=lambda item: places.get(package(item), len(places)))
+    for item in items:
+        group = "lab" if package(item) == "lab" else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
