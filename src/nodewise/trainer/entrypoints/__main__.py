@@ -15,6 +15,7 @@ from pydantic import Field, TypeAdapter
 from nodewise.cluster import failures
 from nodewise.cluster.agent import mailbox
 from nodewise.core import entry_points
+from nodewise.core.garbage_collection import importing_for_good
 from nodewise.core.specs.tasks import Task, TrainTask
 from nodewise.errors import NodewiseError
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
@@ -34,7 +35,9 @@ def main() -> None:
         file = Path(sys.argv[1]) if sys.argv[1:] else box / mailbox.TASK
         task = tasks.validate_json(file.read_bytes())
         kind = "engine" if isinstance(task, TrainTask) and task.handover else task.kind
-        importlib.import_module(f"{entry_points.RANK}.{kind}").run(task)
+        with importing_for_good():
+            module = importlib.import_module(f"{entry_points.RANK}.{kind}")
+        module.run(task)
     except BaseException as error:
         mailbox.post("failure", failures.from_exception(error).model_dump_json())
         if isinstance(error, NodewiseError):
