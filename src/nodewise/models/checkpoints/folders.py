@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from nodewise.core.storage.files import partial_name, write_json, write_text
@@ -110,8 +111,9 @@ def last_whole_step(root: Path) -> int:
     return next(whole, 0)
 
 
-def prune(root: Path, keep: int) -> None:
-    for step in saved_steps(root)[:-keep]:
+def prune(root: Path, keep: int, spared: Collection[int] = ()) -> None:
+    """Deletes all checkpoints but the newest `keep`, and those of the `spared` steps."""
+    for step in (step for step in saved_steps(root)[:-keep] if step not in spared):
         # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
         folder = iteration_folder(root, step)
         gone = folder.rename(partial_name(folder))

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,10 +45,16 @@ class Saver:
         self._has_unproven = True
         self._writing = self._worker.submit(self._write, step)
 
-    def prune(self) -> None:
-        """Call it after a good step, which proves the newest checkpoint fit to replace the old."""
+    def prune(self, spared: Callable[[list[int]], Collection[int]] = lambda saved: ()) -> None:
+        """Call it after a good step, which proves the newest checkpoint fit to replace the old.
+
+        `spared` is given the saved steps, on the writer's thread, and says which of them must stay.
+        """
         if self._has_unproven and dist.get_rank() == 0:
-            self._worker.submit(folders.prune, self._root, self._keep)
+            root, keep = self._root, self._keep
+            self._worker.submit(
+                lambda: folders.prune(root, keep, spared(folders.saved_steps(root)))
+            )
         self._has_unproven = False
 
     def check(self) -> None:
