@@ -8,6 +8,8 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from nodewise.cluster import failures
+
 _DEADLINE_S = 300
 multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
@@ -31,14 +33,17 @@ def on_ranks(world, function, *arguments, accelerator="cpu"):
                 process.kill()
                 process.join()
         for error in sorted(Path(folder).glob("error-*"), key=lambda path: path.stat().st_mtime_ns):
-            raise RanksFailed(error.read_text())
+            raise RanksFailed(*pickle.loads(error.read_bytes()))
         if any(process.exitcode for process in processes):
             raise RanksFailed(f"exit statuses {[process.exitcode for process in processes]}")
         return [pickle.loads((Path(folder) / f"result-{n}").read_bytes()) for n in range(world)]
 
 
 class RanksFailed(Exception):
-    pass
+    def __init__(self, text, failure=None):
+        """`failure` is what the rank would have told its leader."""
+        super().__init__(text)
+        self.failure = failure
 
 
 def _rank(rank, folder, world, accelerator, function, arguments):
@@ -63,8 +68,9 @@ def _rank(rank, folder, world, accelerator, function, arguments):
         if torch.distributed.is_initialized():
             distributed.leave()
         (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
-    except BaseException:
-        (folder / f"partial-{rank}").write_text(traceback.format_exc())
+    except BaseException as error:
+        told = (traceback.format_exc(), failures.from_exception(error))
+        (folder / f"partial-{rank}").write_bytes(pickle.dumps(told))
         (folder / f"partial-{rank}").rename(folder / f"error-{rank}")
         os._exit(1)
     os._exit(0)

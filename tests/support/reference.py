@@ -48,7 +48,16 @@ def mean_loss(model, rows):
     return model(ids.to(model.device), labels=labels.to(model.device)).loss
 
 
-def train(config, rows=None, dtype=torch.float32, device="cpu", loss_of=mean_loss):
+def train(
+    config,
+    rows=None,
+    dtype=torch.float32,
+    device="cpu",
+    loss_of=mean_loss,
+    batches=None,
+    rates=None,
+):
+    """`batches` and `rates` give each step's, if those are not the config's."""
     settings, rows = config.train, rows or read_labelled(config.data.train[0].path)
     model = AutoModelForCausalLM.from_pretrained(config.model.path, dtype=dtype).to(device)
     if settings.last_layers:
@@ -67,7 +76,10 @@ def train(config, rows=None, dtype=torch.float32, device="cpu", loss_of=mean_los
     schedule = get_cosine_schedule_with_warmup(adamw, settings.warmup_steps, settings.steps)
     found = Reference([], [], [], {}, model)
     for step in range(1, settings.steps + 1):
-        numbers = Order([len(rows)], config.seed).samples(step, settings.global_batch_size)
+        for group in adamw.param_groups if rates else ():
+            group["lr"] = rates[step - 1]
+        batch = batches[step - 1] if batches else step
+        numbers = Order([len(rows)], config.seed).samples(batch, settings.global_batch_size)
         loss = loss_of(model, [rows[number] for number in numbers])
         gradients = torch.autograd.grad(loss, list(weights.values()))
         for (name, master), gradient in zip(masters.items(), gradients, strict=True):

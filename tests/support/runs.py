@@ -63,12 +63,15 @@ def _convert(spec, folder):
 def train(values, stop_after=None, evaluate=False):
     """Run or resume it, and return its folder."""
     run = prepare(values)
-    task = prepare_run(run).task
     skipped = {"evaluate": []} if stop_after or not evaluate else {}
-    task = task.model_copy(update={"stop_after": stop_after, **skipped})
-    cluster = run.config.cluster
-    on_ranks(sum(cluster.ranks_per_node), run_in_group, task, accelerator=cluster.accelerator)
+    task = prepare_run(run).task.model_copy(update={"stop_after": stop_after, **skipped})
+    launch(task)
     return RunFolder(run.folder)
+
+
+def launch(task):
+    cluster = task.run.config.cluster
+    on_ranks(cluster.world_size, run_in_group, task, accelerator=cluster.accelerator)
 
 
 def load_model(run, device):

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from nodewise.core.config.loader import load
+from nodewise.core.config.loader import load, to_yaml
 from nodewise.core.config.schema import KEYS, effect_of
 from nodewise.core.specs.tasks import PreprocessTask
+from nodewise.core.storage.files import read_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.trainer.entrypoints import preprocess
@@ -15,7 +16,10 @@ from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.plan.plan import STAGES
+from nodewise.workflow.plan.resumption import what_is_set_aside
 from tests.support import runs, tiny
+from tests.support.commands import contents, nodewise
+from tests.support.leader import lead
 
 
 def _plan(values):
@@ -132,14 +136,58 @@ def test_a_later_steps_export_does_not_stand_for_an_earlier_checkpoint(values, f
     assert (task.done, task.evaluate, folder.export.exists()) == (5, ["trained"], False)
 
 
-def test_a_finished_run_without_its_checkpoints_keeps_its_metrics(values, folder):
-    identity.read_state(folder).model_copy(update={"status": "finished"}).save(folder)
+def test_a_finished_export_survives_its_checkpoints_and_is_evaluated_from_itself(values, folder):
+    before, loss = contents(folder.export), read_json(folder.evaluation("trained"))["loss"]
     shutil.rmtree(folder.checkpoints)
+    values |= {"eval.max_new_tokens": 2}
+    assert what_is_set_aside(_plan(values).run) == []
+    lead(values)
+    assert contents(folder.export) == before
+    assert len(runs.column(folder, "step")) == 10
+    assert read_json(folder.eval_metrics)["trained"]["loss"] == pytest.approx(loss, abs=1e-6)
+    longer = _plan(values | {"train.steps": 20, "train.decay_steps": 10}).run
+    assert "the finished run's checkpoints are gone" in what_is_set_aside(longer)[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"train.lr": 1}, "train.lr changed"),
+        ({"data.max_length": 99}, "the training data (data.max_length) changed"),
+        ({"model.init": "random"}, "the model (model.init) changed"),
+        ({"train.steps": 20}, "train.steps changed, so the learning rate no longer decays"),
+        ({"train.steps": 5, "train.decay_steps": 10}, "and the run is past step 5 already"),
+    ],
+)
+def test_what_a_change_sets_aside_is_known_beforehand(change, cause, values, folder):
+    folder.config.write_text(to_yaml(_plan(values).recorded))
+    (warning,) = what_is_set_aside(_plan(values | change).run)
+    assert "sets aside the 10 step(s)" in warning and cause in warning
     assert (
-        "checkpoints are gone"
-        in prepare_run(runs.prepare(values | {"eval.max_samples": 2})).notes[0]
+        what_is_set_aside(_plan(values | {"eval.max_samples": 2, "parallel.sequence": False}).run)
+        == []
     )
-    assert len(runs.column(RunFolder(next(folder.earlier.iterdir())), "step")) == 10
+
+
+def test_a_dry_run_says_it_and_moves_nothing(values, folder, tmp_path):
+    config, before = runs.write_config(tmp_path / "a", values | {"seed": 1}), contents(folder.root)
+    said = nodewise("run", config, "--dry-run", cwd=tmp_path)
+    assert "sets aside the 10 step(s) that `run` has trained, as seed changed" in said
+    assert contents(folder.root) == before
+
+
+def test_undoing_a_change_brings_the_run_back_and_keeps_the_other(values, folder):
+    first = (contents(folder.export), identity.read_state(folder).id, runs.column(folder, "time"))
+    runs.train(values | {"train.lr": 1e-4}, stop_after=2)
+    assert "brings back the 10 step(s)" in what_is_set_aside(_plan(values).run)[1]
+
+    task, state, notes = prepare_run(runs.prepare(values))
+
+    assert (contents(folder.export), state.id, runs.column(folder, "time")) == first
+    assert (list(task.remaining), task.evaluate) == ([], [])
+    assert "Bringing the run back" in notes[0]
+    assert prepare_run(runs.prepare(values | {"train.lr": 1e-4})).task.done == 2
+    assert len(list(folder.earlier.iterdir())) == 1
 
 
 def test_the_same_bytes_read_as_another_kind_of_file_are_other_data(values, tmp_path):

@@ -183,6 +183,21 @@ def convert(
 
 
 @app.command()
+def export(
+    name: Annotated[str, typer.Argument(metavar="RUN", help=_RUN)],
+    target: Annotated[Path, typer.Argument(help="A folder that does not exist yet.")],
+    step: Annotated[
+        str, typer.Option(metavar="best|N", help="A saved step, or the best validated of them.")
+    ] = "best",
+    results: Results = Path("results"),
+) -> None:
+    """Write one of a run's checkpoints as a Hugging Face model."""
+    from nodewise.cli.export import export_step
+
+    export_step(name, target, step, results)
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
     """Write a commented config.yaml to start from."""
     from nodewise.cli.starter import write_starter

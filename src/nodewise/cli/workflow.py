@@ -15,7 +15,7 @@ from nodewise.workflow.plan.code_snapshot import ROOT
 from nodewise.workflow.submit.controller import Controller
 from nodewise.workflow.submit.resume import load_config, plan_or_attach
 from nodewise.workflow.submit.snakemake_api import execute, snakemake_arguments, write_plan_pointer
-from nodewise.workflow.submit.summary import plan_summary
+from nodewise.workflow.submit.summary import plan_summary, say_what_is_set_aside
 from nodewise.workflow.submit.terminal import redirect_output_to_log
 
 _PROFILES = ROOT / "workflow" / "profiles"
@@ -40,7 +40,8 @@ def run_workflow(
         print(plan_summary(plan, goal, on_slurm))
     elif Controller(plan, {goal}).report_if_done():
         return
-    elif detach:
+    say_what_is_set_aside(plan, {goal})
+    if detach and not dry_run:
         _detach(plan.folder)
     with tempfile.TemporaryDirectory() as scratch:
         write_text(plan_file := Path(scratch) / "plan.json", plan.model_dump_json())

@@ -11,13 +11,14 @@ from typing import Literal
 
 from pydantic import Field
 
+from nodewise.core.rollbacks import Spike
 from nodewise.core.specs.files import Spec
 from nodewise.errors import Diverged, NodewiseError, UserError
 
 # An `echo` is a rank noticing that another has failed. A `fault` is the hardware's.
 Kind = Literal[
     "user", "out_of_memory", "diverged", "error", "echo", "fault", "killed", "hung", "lost",
-    "missing",
+    "missing", "spike",
 ]  # fmt: skip
 
 _PATTERNS: dict[Kind, str] = {
@@ -41,6 +42,8 @@ class Failure(Spec):
     host: str = Field(default_factory=socket.gethostname)
     node: int = 0
     rank: int | None = None
+    # Of a spike.
+    step: int | None = None
     time: float = Field(default_factory=time.time)
 
 
@@ -60,12 +63,13 @@ def from_exception(error: BaseException) -> Failure:
         os.environ.get("RANK"),
     )
     is_ours = isinstance(error, NodewiseError)
-    kinds: dict[type, Kind] = {UserError: "user", Diverged: "diverged"}
+    kinds: dict[type, Kind] = {UserError: "user", Spike: "spike", Diverged: "diverged"}
     known = next((kind for of, kind in kinds.items() if isinstance(error, of)), None)
     return Failure(
         kind=known or _kind_in(described) or "error",
         message=str(error) if is_ours else described[-2000:],
         rank=int(rank) if rank else None,
+        step=error.step if isinstance(error, Spike) else None,
     )
 
 

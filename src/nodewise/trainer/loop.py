@@ -1,5 +1,6 @@
 """The training loop: steps, validation, metrics and checkpoints, from wherever the run stands."""
 
+import functools
 import logging
 import math
 import time
@@ -8,64 +9,121 @@ import torch
 import torch.distributed as dist
 
 from nodewise.cluster.agent import mailbox
+from nodewise.core.retention import spared_steps
+from nodewise.core.rollbacks import Spike
+from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import TrainTask
+from nodewise.core.specs.validations import Validations
 from nodewise.core.storage.files import append_line
 from nodewise.core.storage.run_folder import RunFolder, format_main_metric
-from nodewise.errors import Diverged
+from nodewise.errors import Diverged, UserError
 from nodewise.models.checkpoints import folders
 from nodewise.trainer.checkpointing.saving import Saver
 from nodewise.trainer.method_steps import Steps
+from nodewise.trainer.spikes import SpikeDetector
 from nodewise.trainer.trainer import Metrics, Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(trainer: Trainer, method: Steps, task: TrainTask) -> bool:
-    """The model holds the weights of step `task.done`. False if it was asked to stop early."""
-    model, config, folder = trainer.model, task.run.config, RunFolder(task.run.folder)
+def train(trainer: Trainer, method: Steps, task: TrainTask) -> int | None:
+    """The model holds the weights of step `task.done`.
+
+    Returns the run's last step if it is also the one to export. Otherwise another launch must
+    follow, as the ranks were asked to stop or an earlier step is the best.
+    """
+    run, config, folder = task.run, task.run.config, RunFolder(task.run.folder)
     if task.done:
         trainer.optimizer.load(folders.iteration_folder(folder.checkpoints, task.done), task.done)
     saver = Saver(trainer.optimizer, folder.checkpoints, config.train.keep_checkpoints)
-    steps = task.remaining
-    for step in steps:
+    validations, spikes = task.validations, SpikeDetector(config.method, task.recent)
+    for step in task.remaining:
         metrics = {"step": step, "train/lr": trainer.optimizer.lr, **method.step(step)}
         trainer.optimizer.advance()
-        if not math.isfinite(metrics["train/loss"] + metrics["train/grad_norm"]):
+        if error := _judge(task, metrics, spikes, saver):
             saver.close()
-            raise Diverged(
-                f"step {step} gave a loss of {metrics['train/loss']} and a gradient norm of"
-                f" {metrics['train/grad_norm']}. Earlier checkpoints are kept. Lower train.lr"
-                f" (now {config.train.lr:g}), or set train.warmup_steps."
-            )
-        saver.prune()
-        stops = step < task.steps and _is_asked_to_save(model.device)
-        if config.eval.every and step % config.eval.every == 0:
-            started = time.perf_counter()
-            with trainer.optimizer.params_gathered():
-                validated = method.validate(task.run)
-            metrics |= {f"eval/{name}": value for name, value in validated.items()}
-            metrics["timing_s/testing"] = time.perf_counter() - started
-        is_due = stops or step % config.train.save_every == 0
-        saves = task.purpose == "run" if step == steps[-1] else is_due and task.purpose != "timing"
-        if saves:
+            raise error
+        saver.prune(functools.partial(spared_steps, run, validations))
+        stops = step < task.steps and _is_asked_to_save(trainer.model.device)
+        if not (reason := method.reason_to_stop()) and _is_validated(task, step):
+            metrics |= _validate(trainer, method, run)
+            validations = validations.after(config, metrics)
+        is_last = step == task.remaining[-1] or validations.has_stalled(config)
+        if saves := _is_saved(task, step, validations, is_last, stops or bool(reason)):
             started = time.perf_counter()
             saver.snapshot(step)
             metrics["timing_s/save_checkpoint"] = time.perf_counter() - started
         # The line goes first: a resumed run never writes a step at or before its checkpoint.
         _record(folder, metrics, task.steps)
-        if dist.get_rank() == 0 and (why := method.warning(task.run, step)):
+        if dist.get_rank() == 0 and (why := method.warning(run, step)):
             log.warning("Warning: %s.", why)
         if saves:
             saver.write(step)
         saver.check()
-        if stops:
+        if stops or reason or is_last:
             break
     saver.wait()
-    if step == steps[-1]:
-        saver.prune()
+    if is_last:
+        saver.prune(functools.partial(spared_steps, run, validations))
     saver.close()
+    if reason:
+        raise UserError(reason)
     trainer.optimizer.finish()
-    return not stops
+    return step if not stops and validations.step_to_export(config, step) == step else None
+
+
+def _judge(
+    task: TrainTask, metrics: Metrics, spikes: SpikeDetector, saver: Saver
+) -> Diverged | None:
+    """The error with which a bad step ends the ranks."""
+    config, step = task.run.config, metrics["step"]
+    loss, norm = metrics["train/loss"], metrics["train/grad_norm"]
+    fault = None
+    if not math.isfinite(loss + norm):
+        fault = f"gave a loss of {loss} and a gradient norm of {norm}"
+    if config.train.on_spike == "rollback" and task.purpose != "timing":
+        fault = fault or spikes.check(metrics)
+        return Spike(step, f"Step {step} {fault}") if fault else None
+    if fault is None:
+        return None
+    saver.wait()
+    advice = f"Lower train.lr (now {config.train.lr:g}), or set train.on_spike: rollback."
+    # On a host with a disk of its own, the task's folder only stands in for the run's.
+    if saved := folders.last_whole_step(RunFolder(task.run.folder).checkpoints):
+        kept = folders.iteration_folder(
+            RunFolder(config.results_dir / config.name).checkpoints, saved
+        )
+        advice += (
+            f" Either would start this run over. To go on from step {saved}, also give it another"
+            f" name, and set train.resume_from: {kept}"
+        )
+    return Diverged(f"step {step} {fault}. Earlier checkpoints are kept. {advice}")
+
+
+def _is_validated(task: TrainTask, step: int) -> bool:
+    config = task.run.config
+    may_be_best = config.train.seeks_best and step == task.steps
+    return bool(config.eval.every) and (step % config.eval.every == 0 or may_be_best)
+
+
+def _validate(trainer: Trainer, method: Steps, run: RunSpec) -> Metrics:
+    started = time.perf_counter()
+    with trainer.optimizer.params_gathered():
+        found = {f"eval/{name}": value for name, value in method.validate(run).items()}
+    return found | {"timing_s/testing": time.perf_counter() - started}
+
+
+def _is_saved(
+    task: TrainTask, step: int, validations: Validations, is_last: bool, stops: bool
+) -> bool:
+    train = task.run.config.train
+    if task.purpose == "timing":
+        return False
+    if is_last:
+        # A trial is evaluated as it stands, unless another launch is to go back to its best step.
+        return task.purpose == "run" or train.seeks_best
+    is_best = train.seeks_best and validations.best() == step
+    return stops or is_best or step % train.save_every == 0
 
 
 def _is_asked_to_save(device: torch.device) -> bool:

@@ -23,6 +23,10 @@ class Steps(abc.ABC):
     def validate(self, run: RunSpec) -> Metrics:
         """Every `eval.every` steps. The loop records these under `eval/`."""
 
+    def reason_to_stop(self) -> str | None:
+        """Why more steps would be wasted. The loop asks every rank, and saves before it fails."""
+        return None
+
     def warning(self, run: RunSpec, step: int) -> str | None:
         """Why the run is not learning, if its recorded metrics show that. Only rank 0 asks."""
         return None

@@ -13,6 +13,7 @@ from nodewise.analysis.bottlenecks.advice import (
     scale_setting,
 )
 from nodewise.analysis.bottlenecks.observation import Observation
+from nodewise.core.specs.validations import score_of
 
 # The share of a step from which a phase counts as a loss.
 _LOSS, _OPTIMIZER = 0.1, 0.25
@@ -36,8 +37,8 @@ def slow_phases(run: Observation) -> Iterator[Finding]:
         yield Finding("saving", "save_checkpoint", seconds, "saves hold training up", advice)
     if is_large("testing"):
         seconds = run.seconds("testing")
-        advice = less_often(run, "eval.every", seconds)
-        yield Finding("validation", "testing", seconds, "validation holds training up", advice)
+        rarer = None if _needs_its_validations(run) else less_often(run, "eval.every", seconds)
+        yield Finding("validation", "testing", seconds, "validation holds training up", rarer)
     if is_large("reward"):
         yield _slow_rewards(run)
     if is_large("optimizer", _OPTIMIZER):
@@ -52,6 +53,15 @@ def slow_phases(run: Observation) -> Iterator[Finding]:
     elif seconds >= _LOSS * run.total_s:
         text = f"{evidence}, but one log does not decide how long the devices ran nearly empty"
         yield Finding("undecided", "gen", seconds, text)
+
+
+def _needs_its_validations(run: Observation) -> bool:
+    """If they pick its weights, or show that it has passed its best, fewer would be bad advice."""
+    if run.scenario is None:
+        return False
+    config = run.scenario.config
+    scores = [score for step in run.steps if (score := score_of(config, step)) is not None]
+    return config.train.seeks_best or bool(scores and scores[-1] < max(scores))
 
 
 def long_tail(run: Observation) -> tuple[float, str]:

@@ -8,6 +8,7 @@ from nodewise.analysis.bottlenecks.observation import Observation, observe_run
 from nodewise.analysis.estimate.layouts import predict
 from nodewise.analysis.estimate.memory import may_record_graphs
 from nodewise.analysis.report import charts
+from nodewise.analysis.report.outcome import outcome_notes
 from nodewise.analysis.report.section import Section
 from nodewise.core.config.methods.registry import METHODS
 from nodewise.core.storage.files import read_json, read_lines
@@ -40,13 +41,18 @@ def run_section(folder: RunFolder) -> Section:
     learned = (
         f"On held-out data, {', and '.join(moves)}." if moves else "It has not been evaluated."
     )
+    outcome = list(outcome_notes(folder))
     figures = [
         chart
         for key, title in _curves(run.settings["train.method"]).items()
         for chart in charts.curves(title, key, {key: steps})
     ]
-    verdict = f"{len(steps):,} step(s) are done. {learned} {found.verdict}"
-    notes = [*_throughput_notes(run), *found.sentences(), *found.caveats]
+    done = f"{steps[-1]['step']:,} step(s) are done."
+    verdict = " ".join(
+        [done, learned, *(n for n in outcome if n.startswith("Warning")), found.verdict]
+    )
+    notes = [note for note in outcome if not note.startswith("Warning")]
+    notes += [*_throughput_notes(run), *found.sentences(), *found.caveats]
     advice = [each for _, each in found.advice]
     return Section("run", "Run", verdict, notes, advice, [*figures, *_prediction_charts(run)], rows)
 

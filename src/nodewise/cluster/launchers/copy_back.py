@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from nodewise.cluster.launchers.remote import HostUnreachable, RemoteHost
+from nodewise.core.retention import spared_steps
 from nodewise.core.specs.run import RunSpec
-from nodewise.core.storage.files import link_or_copy, read_json, staged_folder
+from nodewise.core.specs.validations import Validations
+from nodewise.core.storage.files import link_or_copy, read_json, read_lines, staged_folder
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.checkpoints import folders
 
@@ -31,12 +33,13 @@ def copy_back_leftovers(run: RunSpec) -> list[str]:
 def copy_back_results(remote: RemoteHost, run: RunSpec) -> None:
     """Adds only complete results to the run folder, as if the ranks wrote there themselves."""
     try:
-        _copy_back(remote, RunFolder(run.folder), run.config.train.keep_checkpoints)
+        _copy_back(remote, run)
     except OSError as error:
         raise HostUnreachable(f"cannot store the results from {remote.host}: {error}") from None
 
 
-def _copy_back(remote: RemoteHost, local: RunFolder, keep: int) -> None:
+def _copy_back(remote: RemoteHost, run: RunSpec) -> None:
+    local = RunFolder(run.folder)
     copy = RunFolder(local.copied_back)
     unfinished = ("--exclude=.*.partial", "--exclude=.*.json.*", "--exclude=.*.jsonl.*")
     remote.pull(local.remote_folder, copy.root, *unfinished)
@@ -49,16 +52,30 @@ def _copy_back(remote: RemoteHost, local: RunFolder, keep: int) -> None:
     for path in [*small, *(copy.checkpoints / folders.ASSETS).glob("*")]:
         _link(path, local.root / path.relative_to(copy.root))
 
-    step = folders.last_whole_step(copy.checkpoints)
-    if step > folders.last_whole_step(local.checkpoints):
-        _link_folder(*(folders.iteration_folder(f.checkpoints, step) for f in (copy, local)))
-        folders.point_tracker(local.checkpoints, step)
-    # The first host prunes a checkpoint only once a good step has replaced it, so follow its lead.
-    there = folders.saved_steps(copy.checkpoints)
-    if step and len(there) <= keep:
-        folders.prune(local.checkpoints, keep)
+    newest, there = (
+        folders.last_whole_step(local.checkpoints),
+        folders.saved_steps(copy.checkpoints),
+    )
+    for step in there:
+        source, target = (folders.iteration_folder(f.checkpoints, step) for f in (copy, local))
+        if step > newest and folders.is_whole(source):
+            _link_folder(source, target)
+            folders.point_tracker(local.checkpoints, step)
+    if folders.last_whole_step(copy.checkpoints):
+        _prune_as_there(run, there)
     if copy.export.exists() and not local.export.exists():
         _link_folder(copy.export, local.export)
+
+
+def _prune_as_there(run: RunSpec, there: list[int]) -> None:
+    """The first host prunes a checkpoint only once a good step has replaced it, so follow it."""
+    local, keep = RunFolder(run.folder), run.config.train.keep_checkpoints
+    if len(here := folders.saved_steps(local.checkpoints)) <= keep:
+        return
+    changed_after = read_json(local.state, {}).get("evaluation_changed_after", 0)
+    validations = Validations.of(run.config, read_lines(local.metrics), here[-1], changed_after)
+    if spared_steps(run, validations, there).issuperset(there[:-keep]):
+        folders.prune(local.checkpoints, keep, spared_steps(run, validations, here))
 
 
 def _link(source: Path, target: Path) -> None:

@@ -1,6 +1,7 @@
 """A training run."""
 
 from pathlib import Path
+from typing import Any
 
 from nodewise.core.config.schema import Config
 from nodewise.core.specs.data import DataSpec
@@ -22,6 +23,18 @@ class RewardSpec(Spec):
         return self.file is None and self.name != "format"
 
 
+class Origin(Spec):
+    """The checkpoint that `train.resume_from` names, as it was when the run was planned."""
+
+    checkpoint: Path
+    step: int
+    # Stands for its content in the run's identity, so that it may move.
+    key: str
+    # Of the run that saved it: its training identity, and the batches that it had passed over.
+    identity: dict[str, Any]
+    passed_over: list[int]
+
+
 class RunSpec(Spec):
     """One training run. Nothing in its config is left as `auto`."""
 
@@ -32,6 +45,11 @@ class RunSpec(Spec):
     valid_data: DataSpec
     # Empty unless the method trains on the model's own answers.
     rewards: list[RewardSpec]
+    origin: Origin | None = None
+
+    @property
+    def first_step(self) -> int:
+        return self.origin.step + 1 if self.origin else 1
 
     @property
     def is_mcore(self) -> bool:

@@ -8,7 +8,11 @@ from nodewise.core.specs.files import Spec
 from nodewise.core.specs.lm_eval_tasks import HarnessSpec, TaskSet
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.validations import Validations
 from nodewise.core.storage.run_folder import RunFolder
+
+# How many of the steps before it a step is compared with, to find a spike.
+RECENT_STEPS = 32
 
 
 class PreprocessTask(Spec):
@@ -128,12 +132,19 @@ class TrainTask(Spec):
     purpose: Literal["run", "trial", "timing"] = "run"
     stop_after: int | None = None
     handover: EngineCommand | None = None
+    # If nothing is left to train: the mcore checkpoint to evaluate and export.
+    final_weights: Path | None = None
+    # Of the steps that are done: each validation's score, and the latest losses and norms.
+    validations: Validations = Validations()
+    recent: list[dict[str, float]] = []
+    # The batches that rollbacks have taken out of the sample order.
+    passed_over: list[int] = []
 
     @property
     def inputs(self) -> list[Path]:
         specs = (self.run.model, self.run.train_data, self.run.valid_data)
         if self.run.is_mcore:
-            return [spec.entry for spec in specs]
+            return [*(spec.entry for spec in specs), *filter(None, [self.final_weights])]
         return [file.path for spec in specs for file in spec.files]
 
     @property
@@ -142,7 +153,8 @@ class TrainTask(Spec):
 
     @property
     def remaining(self) -> range:
-        return range(self.done + 1, (self.stop_after or self.steps) + 1)
+        last = self.done if self.final_weights else self.stop_after or self.steps
+        return range(self.done + 1, last + 1)
 
 
 # Each says which `inputs` a node must be able to read, and which `output` folder to write in.

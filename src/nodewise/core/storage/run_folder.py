@@ -28,6 +28,7 @@ class RunFolder:
         self.metrics = self.train / "metrics.jsonl"
         self.setup = self.train / "setup.json"
         self.attempts = self.train / "attempts.json"
+        self.rollbacks = self.train / "rollbacks.json"
         self.completions = self.train / "completions.jsonl"
         self.checkpoints = self.train / "checkpoints"
         # What another framework's trainer writes. `checkpoints` then links to the whole ones.

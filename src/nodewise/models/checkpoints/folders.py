@@ -105,9 +105,7 @@ def saved_steps(root: Path) -> list[int]:
 
 def last_whole_step(root: Path) -> int:
     """The newest checkpoint that is whole, or 0."""
-    whole = (
-        step for step in reversed(saved_steps(root)) if _is_whole(iteration_folder(root, step))
-    )
+    whole = (step for step in reversed(saved_steps(root)) if is_whole(iteration_folder(root, step)))
     return next(whole, 0)
 
 
@@ -132,7 +130,7 @@ def point_tracker(root: Path, name: int | str) -> None:
     write_text(root / TRACKER, str(name))
 
 
-def _is_whole(folder: Path) -> bool:
+def is_whole(folder: Path) -> bool:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
         if manifest["format_version"] > 1:

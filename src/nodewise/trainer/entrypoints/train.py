@@ -6,6 +6,7 @@ It is one launch, so the later stages wait in no queue and can spread the model 
 import gc
 import logging
 import pkgutil
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -48,20 +49,21 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
     if mailbox.folder():
         check_collectives(folder, groups, device)
     with memory.limit(device, task.run.config.cluster.memory_limit_gb):
-        is_whole = _train_and_evaluate(task, groups, device)
+        weights = _train_and_evaluate(task, groups, device)
     # Graphs that hold collectives must go before their process groups.
     gc.collect()
     distributed.leave()
-    exports = is_whole and task.purpose == "run" and not task.stop_after
-    if leads and exports and not folder.export.exists():
-        weights = folders.iteration_folder(folder.checkpoints, task.steps)
+    exports = task.purpose == "run" and not task.stop_after
+    if leads and weights and exports and not folder.export.exists():
         with staged_folder(folder.export) as export:
             export_model(weights, task.run.model.architecture, assets, export, device)
         log.info("Exported %s.", folder.export)
 
 
-def _train_and_evaluate(task: TrainTask, groups: ProcessGroups, device: torch.device) -> bool:
-    """False if it was asked to stop early."""
+def _train_and_evaluate(
+    task: TrainTask, groups: ProcessGroups, device: torch.device
+) -> Path | None:
+    """The checkpoint to export, or None if another launch must follow."""
     run, folder = task.run, RunFolder(task.run.folder)
     model = build_model(run.model.architecture, groups, dtype_of(run.config), device)
     log.info("Rank %d of %d, at %s.", dist.get_rank(), dist.get_world_size(), model.layout)
@@ -71,18 +73,22 @@ def _train_and_evaluate(task: TrainTask, groups: ProcessGroups, device: torch.de
         model.load(folders.weights_of(run.model.entry))
     if "base" in task.evaluate:
         evaluate(model, run).write(folder.evaluation("base"))
-    if task.done:
-        log.info("Resuming after step %d.", task.done)
-        model.load(folders.iteration_folder(folder.checkpoints, task.done))
-    if task.done < task.steps and not _train(model, task):
-        return False
+    if weights := task.final_weights:
+        model.load(weights)
+    else:
+        if task.done:
+            log.info("Resuming after step %d.", task.done)
+            model.load(folders.iteration_folder(folder.checkpoints, task.done))
+        if (last := _train(model, task)) is None:
+            return None
+        weights = folders.iteration_folder(folder.checkpoints, last)
     if "trained" in task.evaluate:
         gc.collect()
         evaluate(model, run).write(folder.evaluation("trained"))
-    return True
+    return weights
 
 
-def _train(model: Model, task: TrainTask) -> bool:
+def _train(model: Model, task: TrainTask) -> int | None:
     trainer = Trainer(model, task.run.config, task.steps)
     steps: type[Steps] = pkgutil.resolve_name(task.run.config.method.trainer)
     with steps.of_task(trainer, task) as method:

@@ -27,7 +27,7 @@ class Supervised(Steps):
     @classmethod
     @contextlib.contextmanager
     def of_task(cls, trainer: Trainer, task: TrainTask) -> Iterator[Self]:
-        yield cls(trainer, TrainingData(task.run).samples, task.remaining)
+        yield cls(trainer, TrainingData(task).samples, task.remaining)
 
     def loss(self, packs: list[Pack], targets: int) -> Loss:
         """For this rank's micro-batches, of a step that has so many targets over all ranks."""

@@ -9,6 +9,7 @@ from nodewise.core.storage.files import read_json, read_lines, write_json
 from nodewise.core.storage.run_folder import RunFolder
 
 _SAVE_EVERY_S = 5
+ROLLED_BACK = "rolled back"
 
 
 class Attempt(BaseModel):
@@ -37,7 +38,9 @@ class AttemptLog:
         """How many of this command's earlier attempts failed at the same checkpoint."""
         here = (self._own.submission, self._own.after_step)
         earlier = (a for a in self._all.attempts[:-1] if (a.submission, a.after_step) == here)
-        return sum(attempt.outcome not in ("finished", "stopped") for attempt in earlier)
+        return sum(
+            attempt.outcome not in ("finished", "stopped", ROLLED_BACK) for attempt in earlier
+        )
 
     def update(self, outcome: str | None = None) -> None:
         seconds = time.time() - self._own.started

@@ -1,10 +1,14 @@
 """Evaluation after another framework's trainer, by the code that evaluates our own."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
+from pathlib import Path
 
 from nodewise.cluster.failures import LaunchFailed
 from nodewise.cluster.launch import launch, launch_on_local_cpu
 from nodewise.core.config.loader import from_values
+from nodewise.core.config.sections.model import Model
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import ConvertTask, EvaluateTask, PreprocessTask
 from nodewise.core.storage.run_folder import RunFolder
@@ -49,34 +53,36 @@ def evaluate_export(job: Job) -> str | None:
     if reason := why_export_is_unusable(folder) or _why_not_evaluable(plan.run):
         return reason
     job.status.post(Status(doing="evaluating"))
-    job.saves, converted = False, folder.work / "converted"
+    job.saves = False
     try:
         run = _for_mcore(plan.run)
         check_inputs(run)
-        cache, cluster = run.config.cache, run.config.cluster
-        exported = run.config.model.model_copy(update={"path": str(folder.export)})
-        trained = resolve_model(run.config.model_copy(update={"model": exported}))
-        trained = trained.model_copy(update={"entry": converted / trained.key})
-        for task in (
-            PreprocessTask(cache=cache, data=[run.valid_data]),
-            ConvertTask(cache=cache, models=[run.model, trained]),
-        ):
-            launch_on_local_cpu(task, cluster, plan.launch_paths, job.log("evaluate"), job)
-        models = {"base": run.model.entry, "trained": trained.entry}
-        launch(
-            EvaluateTask(run=run, models=models),
-            cluster,
-            plan.launch_paths,
-            job.log("evaluate"),
-            job,
-        )
+        cache, cluster, log = run.config.cache, run.config.cluster, job.log("evaluate")
+        tokenise = PreprocessTask(cache=cache, data=[run.valid_data])
+        launch_on_local_cpu(tokenise, cluster, plan.launch_paths, log, job)
+        with converted_export(job, run) as trained:
+            task = EvaluateTask(run=run, models={"base": run.model.entry, "trained": trained})
+            launch(task, cluster, plan.launch_paths, log, job)
     except (UserError, LaunchFailed) as error:
         if isinstance(error, LaunchFailed) and error.failure.kind not in ("user", "out_of_memory"):
             raise
         return str(error).partition("\nLog: ")[0].rstrip(".")
+    return None
+
+
+@contextlib.contextmanager
+def converted_export(job: Job, run: RunSpec) -> Iterator[Path]:
+    """The export as an mcore checkpoint, while the block lasts. The base is converted too."""
+    config, converted = run.config, job.plan.folder.work / "converted"
+    exported = config.model_copy(update={"model": Model(path=str(job.plan.folder.export))})
+    trained = resolve_model(exported)
+    trained = trained.model_copy(update={"entry": converted / trained.key})
+    try:
+        task = ConvertTask(cache=config.cache, models=[run.model, trained])
+        launch_on_local_cpu(task, config.cluster, job.plan.launch_paths, job.log("evaluate"), job)
+        yield trained.entry
     finally:
         shutil.rmtree(converted, ignore_errors=True)
-    return None
 
 
 def _for_mcore(run: RunSpec) -> RunSpec:

@@ -13,9 +13,9 @@ from nodewise.core.specs.tasks import HarnessTask, TaskDataTask
 from nodewise.core.storage.files import PRIVATE, read_json, wait_for_file, write_text
 from nodewise.core.storage.lock import locked
 from nodewise.errors import NodewiseError
+from nodewise.workflow.jobs.earlier import set_aside
 from nodewise.workflow.jobs.evaluate_export import why_export_is_unusable
 from nodewise.workflow.jobs.job import Job
-from nodewise.workflow.jobs.prepare_run import set_aside
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.lm_eval_plan import one_node, with_tasks_of
 

@@ -1,18 +1,25 @@
 """Readies a run folder for a training job. Whatever no longer belongs is moved, never deleted."""
 
-import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from nodewise.core.specs.run import RunSpec
-from nodewise.core.specs.tasks import TrainTask
-from nodewise.core.storage.files import read_lines, write_lines
+from nodewise.core.rollbacks import Rollbacks
+from nodewise.core.specs.run import Origin, RunSpec
+from nodewise.core.specs.tasks import RECENT_STEPS, TrainTask
+from nodewise.core.specs.validations import Validations
+from nodewise.core.storage.files import link_or_copy, read_lines, staged_folder, write_lines
 from nodewise.core.storage.run_folder import RunFolder
+from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
+from nodewise.workflow.jobs.earlier import restore_run, set_aside, set_run_aside
 from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.identity import RunState
+from nodewise.workflow.plan.origin import check_steps_are_left
+from nodewise.workflow.plan.resumption import last_step_of, run_to_restore, why_start_afresh
+
+_MODELS: tuple[Literal["base", "trained"], ...] = ("base", "trained")
 
 
 class PreparedRun(NamedTuple):
@@ -26,8 +33,76 @@ def prepare_run(run: RunSpec) -> PreparedRun:
 
     Call it with the run's lock.
     """
-    folder, notes = RunFolder(run.folder), []
-    state = RunState(
+    folder, state = RunFolder(run.folder), _new_state(run)
+    if run.origin:
+        check_steps_are_left(run.origin, state.steps)
+    for marker in folder.markers.glob("train-*"):
+        marker.unlink()
+    notes = list(_choose_stored_run(folder, run))
+    before, lines = identity.read_state(folder), read_lines(folder.metrics)
+    # An export is set aside as soon as it is outdated, so one that is here is of the run's end.
+    is_exported = bool(before and before.steps == state.steps and folder.export.exists())
+    if before and is_exported:
+        done, unfit = last_step_of(folder, before), list[Path]()
+    else:
+        done, unfit = _last_fit_step(folder, run, lines, state.steps, notes)
+    if before:
+        state.id, state.evaluation_changed_after = before.id, before.evaluation_changed_after
+        if before.evaluation != state.evaluation and not run.config.train.seeks_best:
+            state.evaluation_changed_after = done
+        state.evaluation_changed_after = min(done, state.evaluation_changed_after)
+        outdated = _outdated(folder, is_exported, before.evaluation != state.evaluation)
+        if kept := set_aside(folder, [*outdated, *unfit]):
+            notes.append(f"Outdated results are kept in {kept}.")
+    passed_over = _apply_rollbacks(folder, run)
+    if run.origin and not done:
+        done = _take_over(folder, run.origin)
+
+    lines = [line for line in lines if line["step"] <= done]
+    _cut_back_to(done, folder, run, lines)
+    task = TrainTask(
+        run=run,
+        steps=state.steps,
+        done=done,
+        evaluate=[model for model in _MODELS if not folder.evaluation(model).exists()],
+        validations=Validations.of(run.config, lines, state.steps, state.evaluation_changed_after),
+        recent=_recent(run, lines),
+        passed_over=passed_over,
+    )
+    if is_exported or done == state.steps or task.validations.has_stalled(run.config):
+        exported = task.validations.step_to_export(run.config, done)
+        final = folders.iteration_folder(folder.checkpoints, exported)
+        task = task.model_copy(update={"final_weights": final})
+    elif done:
+        notes.append(f"Resuming after step {done}, in {run.config.train.precision}.")
+    state.save(folder)
+    return PreparedRun(task, state, notes)
+
+
+def has_ended(run: RunSpec, steps: int) -> int | None:
+    """The run's last step, if its recorded metrics show that it needs no more."""
+    lines = read_lines(RunFolder(run.folder).metrics)
+    last = lines[-1]["step"] if lines else 0
+    has_stalled = Validations.of(run.config, lines, steps).has_stalled(run.config)
+    return last if last >= steps or has_stalled else None
+
+
+def task_for_best_step(task: TrainTask) -> TrainTask | None:
+    """After a launch that trained: one more, if an earlier step is to be evaluated and exported.
+
+    Only a launch brings a checkpoint to hosts that have disks of their own.
+    """
+    run = task.run
+    if run.config.train.export != "best" or task.final_weights:
+        return None
+    if (last := has_ended(run, task.steps)) is None:
+        return None
+    validations = Validations.of(run.config, read_lines(RunFolder(run.folder).metrics), task.steps)
+    return None if validations.step_to_export(run.config, last) == last else prepare_run(run).task
+
+
+def _new_state(run: RunSpec) -> RunState:
+    return RunState(
         id=uuid.uuid4().hex,
         identity=identity.training_identity(run),
         decay_steps=identity.decay_steps(run),
@@ -35,74 +110,87 @@ def prepare_run(run: RunSpec) -> PreparedRun:
         steps=identity.total_steps(run),
         length=identity.length_keys(run),
         status="running",
+        origin=run.origin,
     )
-    for marker in folder.markers.glob("train-*"):
-        marker.unlink()
-    before, done = identity.read_state(folder), folders.last_whole_step(folder.checkpoints)
-    outdated: list[Path] = []
-    if changes := _why_start_afresh(before, state, done):
-        # `train/` is moved last. If this job is killed before that, the next one starts afresh
-        # again.
-        everything = [folder.tasks, folder.export, folder.eval, folder.config]
-        everything += [folder.provenance, folder.train]
-        everything[:0] = [folder.report] if before else []
-        if kept := set_aside(folder, everything):
-            notes.append(f"Starting afresh: {changes}. The earlier run is kept in {kept}.")
-        done = 0
-    elif before:
-        state.id = before.id
-        if done < state.steps or before.steps != state.steps:
-            outdated += [folder.export, folder.eval_metrics, *folder.eval.glob("trained.*")]
-        if before.evaluation != state.evaluation:
-            outdated = [path for path in outdated if path == folder.export] + [folder.eval]
-        if folder.export in outdated:
-            outdated.insert(0, folder.tasks)
-        damaged = [step for step in folders.saved_steps(folder.checkpoints) if step > done]
-        outdated += [folders.iteration_folder(folder.checkpoints, step) for step in damaged]
-        notes += [f"The checkpoint of step {step} is damaged." for step in damaged]
-        if kept := set_aside(folder, outdated):
-            notes.append(f"Outdated results are kept in {kept}.")
-        if 0 < done < state.steps:
-            notes.append(f"Resuming after step {done}, in {run.config.train.precision}.")
 
-    if done:
-        folders.point_tracker(folder.checkpoints, done)
+
+def _choose_stored_run(folder: RunFolder, run: RunSpec) -> Iterator[str]:
+    """Leaves in the folder either a run that this one goes on with, or none. Yields notes."""
+    if not (why := why_start_afresh(folder, run)):
+        return
+    restored, kept = run_to_restore(run), set_run_aside(folder)
+    if restored:
+        restore_run(folder, restored)
+        replaced = f" The run that had replaced it is kept in {kept}." if kept else ""
+        yield f"Bringing the run back from {restored.root}.{replaced}"
+    elif kept:
+        yield f"Starting afresh: {why}. The earlier run is kept in {kept}."
+
+
+def _last_fit_step(
+    folder: RunFolder, run: RunSpec, lines: list[dict[str, Any]], steps: int, notes: list[str]
+) -> tuple[int, list[Path]]:
+    """The checkpoint to go on from, or 0; and the later ones, which must not be used."""
+    saved = {
+        s: folders.iteration_folder(folder.checkpoints, s)
+        for s in folders.saved_steps(folder.checkpoints)
+    }
+    pending = (r.first_step for r in Rollbacks.read(folder).rollbacks if not r.is_applied)
+    limit, done = min(pending, default=steps + 1), 0
+    for step in (step for step in reversed(saved) if step < limit):
+        if not folders.is_whole(saved[step]):
+            notes.append(f"The checkpoint of step {step} is damaged.")
+            continue
+        validations = Validations.of(run.config, (x for x in lines if x["step"] <= step), steps)
+        best = validations.step_to_export(run.config, step)
+        if best == step or (best in saved and folders.is_whole(saved[best])):
+            done = step
+            break
+        notes.append(
+            f"Step {step} is passed over, as its best step, {best}, must be trained again."
+        )
+    return done, [path for step, path in saved.items() if step > done]
+
+
+def _outdated(folder: RunFolder, is_exported: bool, has_other_evaluation: bool) -> list[Path]:
+    results = [] if is_exported else [folder.tasks, folder.export]
+    if has_other_evaluation:
+        return [*results, folder.eval]
+    return results and [*results, folder.eval_metrics, *folder.eval.glob("trained.*")]
+
+
+def _apply_rollbacks(folder: RunFolder, run: RunSpec) -> list[int]:
+    """Once the checkpoints that they outdate are gone. Returns all batches to pass over."""
+    record = Rollbacks.read(folder)
+    if pending := [rollback for rollback in record.rollbacks if not rollback.is_applied]:
+        for rollback in pending:
+            rollback.is_applied = True
+        record.save(folder)
+    return sorted([*(run.origin.passed_over if run.origin else ()), *record.batches])
+
+
+def _take_over(folder: RunFolder, origin: Origin) -> int:
+    """Makes the checkpoint this run's own, so that the other run may prune it."""
+    source = origin.checkpoint
+    if not folders.is_whole(source):
+        raise UserError(f"train.resume_from: {source} is gone or damaged. Name another checkpoint.")
+    with staged_folder(folders.iteration_folder(folder.checkpoints, origin.step)) as own:
+        for file in (path for path in source.rglob("*") if path.is_file()):
+            link_or_copy(file, own / file.relative_to(source))
+    return origin.step
+
+
+def _cut_back_to(done: int, folder: RunFolder, run: RunSpec, lines: list[dict[str, Any]]) -> None:
+    if saved := folders.last_whole_step(folder.checkpoints):
+        folders.point_tracker(folder.checkpoints, saved)
     else:
         (folder.checkpoints / folders.TRACKER).unlink(missing_ok=True)
-    for path in [folder.metrics, *([folder.completions] if run.config.rollouts else [])]:
-        write_lines(path, [line for line in read_lines(path) if line["step"] <= done])
-    state.save(folder)
-    models: tuple[Literal["base", "trained"], ...] = ("base", "trained")
-    missing = [model for model in models if not folder.evaluation(model).exists()]
-    return PreparedRun(
-        TrainTask(run=run, steps=state.steps, done=done, evaluate=missing), state, notes
-    )
+    write_lines(folder.metrics, lines)
+    if run.config.rollouts:
+        answers = read_lines(folder.completions)
+        write_lines(folder.completions, [line for line in answers if line["step"] <= done])
 
 
-def _why_start_afresh(before: RunState | None, now: RunState, done: int) -> str:
-    if before is None:
-        return "the folder holds results of unknown origin"
-    keys = sorted(before.identity.keys() | now.identity.keys())
-    if changed := [key for key in keys if before.identity.get(key) != now.identity.get(key)]:
-        return f"{' and '.join(changed)} changed"
-    if before.decay_steps != now.decay_steps:
-        return (
-            f"the learning rate now decays until step {now.decay_steps}, not {before.decay_steps}"
-            " (a constant schedule, or a pinned train.decay_steps, lets a run be extended)"
-        )
-    if before.status == "finished" and not done:
-        return "the finished run's checkpoints are gone"
-    return f"the run is past step {now.steps} already" if done > now.steps else ""
-
-
-def set_aside(folder: RunFolder, paths: Iterable[Path]) -> Path | None:
-    """Move those of `paths` that exist into a new folder under `earlier/`."""
-    present = [path for path in paths if path.exists()]
-    if not present:
-        return None
-    kept = folder.earlier / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    for path in present:
-        target = kept / path.relative_to(folder.root)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
-    return kept
+def _recent(run: RunSpec, lines: list[dict[str, Any]]) -> list[dict[str, float]]:
+    latest = lines[-RECENT_STEPS:] if run.config.train.on_spike == "rollback" else []
+    return [{key: line[key] for key in ("train/loss", "train/grad_norm")} for line in latest]

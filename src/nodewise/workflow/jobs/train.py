@@ -1,5 +1,6 @@
 """The train stage: it launches the ranks, and restarts them after a transient failure."""
 
+import contextlib
 import shutil
 import time
 
@@ -14,20 +15,27 @@ from nodewise.core.storage.files import PRIVATE, read_json, wait_for_file, write
 from nodewise.core.storage.lock import locked
 from nodewise.engines.registry import check_layout, with_engine_command
 from nodewise.errors import NodewiseError
+from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs import provenance
-from nodewise.workflow.jobs.attempts import Attempt, AttemptLog, goodput
-from nodewise.workflow.jobs.evaluate_export import evaluate_export
+from nodewise.workflow.jobs.attempts import ROLLED_BACK, Attempt, AttemptLog, goodput
+from nodewise.workflow.jobs.evaluate_export import converted_export, evaluate_export
 from nodewise.workflow.jobs.job import Job, JobInterrupted
-from nodewise.workflow.jobs.prepare_run import prepare_run
+from nodewise.workflow.jobs.prepare_run import prepare_run, task_for_best_step
+from nodewise.workflow.jobs.rollback import roll_back
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.checks import run_warnings
-from nodewise.workflow.plan.identity import RunState
+from nodewise.workflow.plan.identity import RunState, RunStatus
 
 # The wait before a host that was lost is tried again.
 _PAUSE_S = 20
 # Longer than an NFS client remembers that a file is absent.
 _VISIBLE_S = 90
+_STATUSES: dict[str, RunStatus] = {
+    "finished": "finished",
+    "stopped": "stopped",
+    ROLLED_BACK: "running",
+}
 
 
 def train(job: Job) -> None:
@@ -59,6 +67,10 @@ def train(job: Job) -> None:
                 if job.cause:
                     outcome = "stopped"
                     raise job.interruption(_describe_saved(job)) from None
+                if isinstance(error, LaunchFailed) and (step := error.failure.step):
+                    job.note(f"Rolling back. {roll_back(task, step, error.failure.message)}")
+                    outcome = ROLLED_BACK
+                    continue
                 # A node that was never there is a mistake in the config, or for its owner to mend.
                 if kind in ("user", "out_of_memory", "diverged", "error") or (
                     kind == "missing" and not restarts
@@ -68,7 +80,7 @@ def train(job: Job) -> None:
                 moved_on = last_whole_step(folder.checkpoints) > task.done
                 _before_restart(job, error, kind, 0 if moved_on else attempt_log.failures_here)
             finally:
-                job.has_progressed |= _has_progressed(job, task)
+                job.has_progressed |= outcome == ROLLED_BACK or _has_progressed(job, task)
                 attempt_log.update(outcome)
                 started, job.on_tick = time.time(), lambda: None
                 _end(job, state, outcome)
@@ -120,7 +132,9 @@ def _run(job: Job, task: TrainTask) -> None:
         provenance.begin_segment(task, plan.code)
         if task.remaining:
             record_setup(task.run, task.done)
-        launch(task, plan.run.config.cluster, plan.launch_paths, job.log("train"), job)
+        _launch(job, task)
+        if not job.cause and (last := task_for_best_step(task)):
+            _launch(job, last)
     if not wait_for_file(folder.export, 0 if job.cause else _VISIBLE_S):
         raise job.interruption()
     if task.evaluate and not plan.run.is_mcore and (reason := evaluate_export(job)):
@@ -132,6 +146,16 @@ def _run(job: Job, task: TrainTask) -> None:
     metrics = {model: read_json(file) for model, file in files.items()}
     write_json(folder.eval_metrics, metrics)
     shutil.rmtree(folder.copied_back, ignore_errors=True)
+
+
+def _launch(job: Job, task: TrainTask) -> None:
+    with contextlib.ExitStack() as stack:
+        final, is_exported = task.final_weights, job.plan.folder.export.exists()
+        if final and is_exported and task.run.is_mcore and not folders.is_whole(final):
+            # The run's checkpoints have been deleted, and its export is to be evaluated anew.
+            entry = stack.enter_context(converted_export(job, task.run))
+            task = task.model_copy(update={"final_weights": folders.weights_of(entry)})
+        launch(task, task.run.config.cluster, job.plan.launch_paths, job.log("train"), job)
 
 
 def _before_restart(job: Job, error: Exception, kind: str, earlier: int) -> None:
@@ -169,9 +193,7 @@ def _describe_saved(job: Job) -> str:
 
 
 def _end(job: Job, state: RunState, outcome: str) -> None:
-    state.status = (
-        "finished" if outcome == "finished" else "stopped" if outcome == "stopped" else "failed"
-    )
+    state.status = _STATUSES.get(outcome, "failed")
     state.goodput = goodput(job.plan.folder)
     # On a full disk, a failure to save the state must not hide the ranks' error about the disk.
     try:

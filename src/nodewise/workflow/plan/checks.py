@@ -18,6 +18,7 @@ from nodewise.data.summary import read_summary
 from nodewise.engines.registry import ENGINES
 from nodewise.errors import UserError
 from nodewise.models.resolve import has_chat_template
+from nodewise.workflow.plan.origin import check_origin, origin_warnings
 
 # The rest of a longer file is checked by the preprocessing job, before any device is asked for.
 _ROWS_CHECKED_HERE = 20_000
@@ -32,6 +33,8 @@ def check_inputs(run: RunSpec) -> None:
     config, model = run.config, run.model.architecture
     if unused := changed_results(config, "engine"):
         raise UserError(f"{next(iter(unused))} is for another trainer. Set train.engine to that.")
+    check_origin(run)
+    _check_best_can_be_told(run)
     rollouts = config.rollouts
     generated = max(config.eval_tokens, rollouts.max_new_tokens if rollouts else 0)
     if model.sliding_window and config.data.max_length + generated > model.sliding_window:
@@ -58,6 +61,17 @@ def check_inputs(run: RunSpec) -> None:
                 )
         elif data.rows != "held_out":
             _check_first_rows(data, model.vocab_size)
+
+
+def _check_best_can_be_told(run: RunSpec) -> None:
+    config = run.config
+    key = "train.export: best" if config.train.export == "best" else "train.early_stopping"
+    if not config.train.seeks_best:
+        return
+    if not config.eval.every:
+        raise UserError(f"{key} goes by validations, so eval.every cannot be 0.")
+    if config.method.generates and not config.eval_tokens:
+        raise UserError(f"{key} goes by the validation reward, so eval.max_new_tokens cannot be 0.")
 
 
 def _check_inputs_are_not_outputs(run: RunSpec) -> None:
@@ -106,6 +120,10 @@ def input_warnings(run: RunSpec) -> Iterator[str]:
         yield f"data.max_length is {length}, beyond the {trained} positions the model was made for"
     if ignored := next(filter(run.config.is_idle, changed_results(run.config)), None):
         yield f"{ignored} has no effect, as train.method is {run.config.train.method}"
+    train, every = run.config.train, run.config.eval.every
+    if train.seeks_best and train.steps and train.steps <= every:
+        yield f"only the last step can be the best, as eval.every is {every}. Lower that"
+    yield from origin_warnings(run)
     yield from run.model.warnings
     yield from source_warnings(run)
     for side, data in (("training", run.train_data), ("validation", run.valid_data)):

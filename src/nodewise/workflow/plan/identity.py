@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from nodewise.core.config.schema import changed_results
-from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.run import Origin, RunSpec
 from nodewise.core.storage.cache import fingerprint
 from nodewise.core.storage.files import read_json, write_json
 from nodewise.core.storage.run_folder import RunFolder
@@ -16,9 +16,11 @@ from nodewise.engines.registry import steps_of_epochs
 from nodewise.errors import UserError
 from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 
-_LENGTH_KEYS = ("train.steps", "train.epochs", "train.decay_steps")
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.decay_steps")
 # These have identities of their own.
 _AFTER_TRAINING = ("eval.", "sweep.")
+
+RunStatus = Literal["running", "finished", "failed", "stopped"]
 
 
 class RunState(BaseModel):
@@ -32,8 +34,11 @@ class RunState(BaseModel):
     steps: int
     # The config's own words for the run's length, which `steps` and `decay_steps` follow from.
     length: list[float | None]
-    status: Literal["running", "finished", "failed", "stopped"]
+    status: RunStatus
     goodput: float | None = None
+    origin: Origin | None = None
+    # The step after which `evaluation` last changed.
+    evaluation_changed_after: int = 0
 
     def save(self, folder: RunFolder) -> None:
         write_json(folder.state, self.model_dump())
@@ -56,14 +61,26 @@ def training_identity(run: RunSpec) -> dict[str, Any]:
     settings = {
         key: to_jsonable_python(value)
         for key, value in changed_results(config).items()
-        if key not in (*_LENGTH_KEYS, *KEYED_BY_CONTENT)
+        if key not in (*LENGTH_KEYS, *KEYED_BY_CONTENT)
         and not key.startswith(_AFTER_TRAINING)
         and not config.is_idle(key)
     }
     if run.rewards:
         settings[f"{config.method.name}.rewards"] = run.reward_identity
+    if run.origin:
+        settings["train.resume_from"] = run.origin.key
+    settings |= selection_identity(run)
     inputs = {"the model": run.model.key, "the training data": run.train_data.key}
     return inputs | {"seed": config.seed} | settings
+
+
+def selection_identity(run: RunSpec) -> dict[str, Any]:
+    """What decides a run's validation scores, if those decide its weights."""
+    config = run.config
+    if not config.train.seeks_best:
+        return {}
+    keys = ["eval.every", "eval.max_samples", *["eval.max_new_tokens"] * config.method.generates]
+    return {"the validation data": run.valid_data.key} | {key: config.value(key) for key in keys}
 
 
 def evaluation_identity(run: RunSpec) -> str:
@@ -76,7 +93,7 @@ def results_key(run: RunSpec) -> str:
 
 
 def length_keys(run: RunSpec) -> list[float | None]:
-    return [run.config.value(key) for key in _LENGTH_KEYS]
+    return [run.config.value(key) for key in LENGTH_KEYS]
 
 
 def carries_on(state: RunState, run: RunSpec, done: int) -> bool:

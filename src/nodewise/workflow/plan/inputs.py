@@ -16,6 +16,7 @@ from nodewise.data.sampler import whole_weights
 from nodewise.data.sources.resolve import resolve_source
 from nodewise.errors import UserError
 from nodewise.models.resolve import resolve_model, resolve_tokenizer
+from nodewise.workflow.plan.origin import resolve_origin
 
 # The keys that a model's or a data set's cache key stands for, which it does by content: a file
 # may move. Any other key of these sections enters a run's identity by its value.
@@ -61,6 +62,7 @@ def _resolve(config: Config, valid: list[SourceSpec] | None) -> RunSpec:
         pinned[f"{config.method.name}.rewards"] = names
     return RunSpec(
         rewards=rewards,
+        origin=resolve_origin(config),
         config=with_values(config, pinned),
         folder=config.results_dir / config.name,
         model=model,

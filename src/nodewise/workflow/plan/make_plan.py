@@ -24,6 +24,7 @@ from nodewise.workflow.plan.checks import check_inputs
 from nodewise.workflow.plan.code_snapshot import describe_code
 from nodewise.workflow.plan.inputs import resolve_inputs
 from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.plan.resumption import stored_runs
 from nodewise.workflow.plan.scaling_points import at_largest, plan_scale
 from nodewise.workflow.plan.sweep_space import check_space_keys, plan_sweep
 
@@ -139,11 +140,13 @@ def _precision(run: RunSpec, cluster: Cluster) -> str:
     """`auto` must not turn a run's precision, and so restart it, because the cluster changed."""
     if run.config.train.precision != "auto":
         return run.config.train.precision
-    folder = RunFolder(run.folder)
-    if state := identity.read_state(folder):
-        begun = str(state.identity["train.precision"])
-        config = with_values(run.config, {"train.precision": begun})
-        done = last_whole_step(folder.checkpoints)
-        if identity.carries_on(state, run.model_copy(update={"config": config}), done):
-            return begun
+    if run.origin:
+        return str(run.origin.identity["train.precision"])
+    for folder in stored_runs(RunFolder(run.folder)):
+        if state := identity.read_state(folder):
+            begun = str(state.identity["train.precision"])
+            config = with_values(run.config, {"train.precision": begun})
+            done = last_whole_step(folder.checkpoints)
+            if identity.carries_on(state, run.model_copy(update={"config": config}), done):
+                return begun
     return "fp32" if cluster.accelerator == "cpu" else "bf16"

@@ -23,6 +23,7 @@ from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 Space = dict[str, list[Any] | Range]
 
 _MAX_GRID = 20_000
+_INPUT_KEYS = ("seed", "train.method", "train.resume_from")
 # Of the cluster's keys, those that a trial can change inside an allocation.
 _TRIAL_CLUSTER_KEYS = ("nodes", "devices_per_node", "env", "memory_limit_gb")
 # Of the others, those that affect what a trial measures.
@@ -44,6 +45,7 @@ _MEASURED_CLUSTER_KEYS = (
 _NO_EFFECT_ON_SPEED = (
     *("train.steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule"),
     *("train.warmup_steps", "train.decay_steps", "train.weight_decay", "train.adam_", "eval."),
+    *("train.export", "train.early_stopping", "train.on_spike"),
 )
 
 
@@ -89,7 +91,7 @@ class SweepSpec(Spec):
 def _affects_inputs(key: str) -> bool:
     section, _, name = key.partition(".")
     is_reward = section in METHODS and name in ("rewards", "reward_weights")
-    return section in ("model", "data") or key in ("seed", "train.method") or is_reward
+    return section in ("model", "data") or key in _INPUT_KEYS or is_reward
 
 
 def _input_part(point: Mapping[str, Any]) -> Point:
@@ -215,7 +217,9 @@ def identity_of(
             only_times and key.startswith(_NO_EFFECT_ON_SPEED)
         ):
             return False
-        return key not in KEYED_BY_CONTENT and effect_of(key) != "bookkeeping"
+        return (
+            key not in (*KEYED_BY_CONTENT, "train.resume_from") and effect_of(key) != "bookkeeping"
+        )
 
     settings = {
         key: repr(config.value(key))
@@ -224,6 +228,8 @@ def identity_of(
     }
     inputs = {
         n: [r.model.key, r.train_data.key, r.valid_data.key, *r.reward_identity]
+        + ([r.origin.key] if r.origin else [])
+        + ([r.config.eval.every] if r.config.train.seeks_best and not only_times else [])
         for n, r in variants.items()
     }
     return fingerprint([settings, inputs])

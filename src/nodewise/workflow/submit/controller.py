@@ -79,6 +79,7 @@ class Controller:
                     not invocation.executes,
                     with_tasks=invocation.with_tasks,
                 )
+                summary.say_what_is_set_aside(plan, invocation.goals)
             if "tasks" in invocation.targets and plan.harness is None:
                 raise UserError("there are no tasks to run. Name some in eval.tasks.")
             controller = cls(plan, invocation.goals, workflow)

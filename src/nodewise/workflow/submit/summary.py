@@ -1,9 +1,12 @@
 """The summaries that a command prints when it ends."""
 
 import csv
+import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from nodewise.analysis.lm_eval_scores import read_scores
+from nodewise.analysis.report.outcome import outcome_notes
 from nodewise.analysis.report.run import evaluation_rows
 from nodewise.analysis.report.scaling import scaling_of
 from nodewise.analysis.report.sweep import sweep_verdict
@@ -18,6 +21,7 @@ from nodewise.workflow.plan.checks import input_warnings, run_warnings
 from nodewise.workflow.plan.identity import read_state
 from nodewise.workflow.plan.lm_eval_plan import with_tasks_of
 from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.plan.resumption import what_is_set_aside
 
 
 def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
@@ -47,6 +51,13 @@ def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
     return "\n".join([*lines, *(f"Warning: {text}." for text in warnings)])
 
 
+def say_what_is_set_aside(plan: Plan, goals: Collection[str]) -> None:
+    if "train" in goals and not plan.is_done("train"):
+        sys.stdout.flush()
+        for line in what_is_set_aside(plan.run):
+            print(line, file=sys.stderr)
+
+
 def run_summary(plan: Plan) -> str:
     metrics, state = read_json(plan.folder.eval_metrics), read_state(plan.folder)
     if reason := metrics.get("not_evaluated"):
@@ -60,6 +71,7 @@ def run_summary(plan: Plan) -> str:
     return "\n".join(
         [
             *evaluated,
+            *(f"\n{note}" for note in outcome_notes(plan.folder)),
             *(
                 [f"\nGoodput: {state.goodput:.0%} of the time went into steps that were kept"]
                 if state and state.goodput

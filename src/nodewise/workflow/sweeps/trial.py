@@ -18,10 +18,11 @@ from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.files import last_lines, read_json, read_lines, wait_for_file
 from nodewise.core.storage.run_folder import RunFolder, StudyFolder
 from nodewise.engines.registry import with_engine_command
-from nodewise.errors import UserError
+from nodewise.errors import Diverged, UserError
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs.job import Job
-from nodewise.workflow.jobs.prepare_run import prepare_run
+from nodewise.workflow.jobs.prepare_run import has_ended, prepare_run, task_for_best_step
+from nodewise.workflow.jobs.rollback import roll_back
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.identity import total_steps
 
@@ -69,13 +70,14 @@ class TrialRun:
         """
         own, restarts = RunFolder(self._run.folder), self._run.config.cluster.max_restarts
         with self._recording_failure():
-            for left in range(restarts, -1, -1):
+            while True:
                 try:
-                    self._train(objectives)
-                    break
+                    if self._train(objectives):
+                        break
                 except LaunchFailed as error:
-                    if error.failure.kind not in _TRANSIENT or not left or self._job.cause:
+                    if error.failure.kind not in _TRANSIENT or not restarts or self._job.cause:
                         raise
+                    restarts -= 1
             self._read_values(own, objectives)
             self._trial.state = "COMPLETE"
         for folder in (own.checkpoints, own.engine):
@@ -93,6 +95,8 @@ class TrialRun:
                 raise
             trial.state, trial.reason = "FAIL", _REASONS.get(error.failure.kind, str(error))
             trial.values = {}
+        except Diverged:
+            trial.state, trial.reason, trial.values = "FAIL", DIVERGED, {}
         trial.save(self._folder)
         job.has_progressed = True
         values = ", ".join(f"{name} {value:.6g}" for name, value in trial.values.items())
@@ -121,24 +125,41 @@ class TrialRun:
         self._require_steps(own, steps)
         self._read_values(own, ["throughput"])
 
-    def _train(self, objectives: list[str]) -> None:
+    def _train(self, objectives: list[str]) -> bool:
+        """False if it was rolled back, and must be launched again."""
         run, own = self._run, RunFolder(self._run.folder)
-        if "eval/accuracy" not in objectives:
+        picks_by_reward = run.config.train.seeks_best and run.config.method.generates
+        if "eval/accuracy" not in objectives and not picks_by_reward:
             run = run.model_copy(
                 update={"config": with_values(run.config, {"eval.max_new_tokens": 0})}
             )
         copy_back_leftovers(run)
         task = prepare_run(run).task
         is_evaluated = any(name.startswith("eval/") for name in objectives)
-        wanted = [model for model in task.evaluate if model == "trained" and is_evaluated]
+
+        def launch_trial(task: TrainTask) -> None:
+            wanted = [model for model in task.evaluate if model == "trained" and is_evaluated]
+            self._launch(task.model_copy(update={"purpose": "trial", "evaluate": wanted}))
+
         self._job.saves = True
         try:
-            self._launch(task.model_copy(update={"purpose": "trial", "evaluate": wanted}))
+            launch_trial(task)
+            if is_evaluated and not self._job.cause and (last := task_for_best_step(task)):
+                launch_trial(last)
+        except LaunchFailed as error:
+            if self._job.cause or not (step := error.failure.step):
+                raise
+            roll_back(task, step, error.failure.message)
+            return False
         finally:
             self._job.has_progressed |= last_whole_step(own.checkpoints) > task.done
-        self._require_steps(own, task.steps)
-        if is_evaluated:
-            wait_for_file(own.evaluation("trained"), _VISIBLE_S)
+        # Ranks that were asked to stop end without an error, and before their last step.
+        if not has_ended(run, task.steps):
+            raise self._job.interruption()
+        waits = 0 if self._job.cause else _VISIBLE_S
+        if is_evaluated and not wait_for_file(own.evaluation("trained"), waits):
+            raise self._job.interruption()
+        return True
 
     def _launch(self, task: TrainTask, watch: Callable[[], None] = lambda: None) -> None:
         job, trial, own = self._job, self._trial, RunFolder(task.run.folder)

@@ -23,7 +23,7 @@ from nodewise.core.storage.lock import locked
 from nodewise.core.storage.run_folder import StudyFolder
 from nodewise.errors import NodewiseError
 from nodewise.workflow.jobs import liveness
-from nodewise.workflow.jobs.prepare_run import set_aside
+from nodewise.workflow.jobs.earlier import set_aside
 from nodewise.workflow.plan.plan import Plan
 
 _NOT_RETRIED = (OUT_OF_MEMORY, DIVERGED)

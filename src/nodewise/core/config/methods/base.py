@@ -65,6 +65,11 @@ class Method:
         """Whether it trains on the model's own answers."""
         return self.section is not None and issubclass(self.section, Rollouts)
 
+    @property
+    def validation_metric(self) -> tuple[str, Literal[-1, 1]]:
+        """What picks the best step, and the sign under which more of it is better."""
+        return ("reward", 1) if self.generates else ("loss", -1)
+
     def rollouts(self, config: "Config") -> Rollouts | None:
         """How those answers are sampled and scored."""
         return config.value(self.name) if self.generates else None

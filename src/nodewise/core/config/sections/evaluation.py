@@ -10,7 +10,12 @@ class Eval(Section):
     )
     pass_k: int = result(4, "In GRPO, answers sampled for each prompt's pass@k; 0 skips it.", ge=0)
     batch_size: int = layout(256, "As `grpo.rollout_batch_size`, for evaluation.", ge=1)
-    every: int = bookkeeping(100, "Steps between validations; 0 for none.", ge=0)
+    every: int = bookkeeping(
+        100,
+        "Steps between validations; 0 for none. Under `train.export: best` or"
+        " `train.early_stopping`, a change restarts the run.",
+        ge=0,
+    )
     tasks: Lines = result(
         [], "Tasks of lm-evaluation-harness, by name or `.yaml` file, to run after the export."
     )

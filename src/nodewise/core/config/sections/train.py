@@ -9,7 +9,7 @@ from pydantic import (
     model_validator,
 )
 
-from nodewise.core.config.fields import PathOrId, Section, bookkeeping, layout, result
+from nodewise.core.config.fields import Location, PathOrId, Section, bookkeeping, layout, result
 from nodewise.core.config.methods.registry import METHODS, MethodName
 from nodewise.core.config.secrets import SECRET_ARGUMENT
 
@@ -56,7 +56,27 @@ class Train(Section):
         "auto", "`auto` is bf16 on an accelerator and fp32 on a CPU, and stays as a run began."
     )
     save_every: int = bookkeeping(500, "Steps between checkpoints. The last is saved too.", ge=1)
-    keep_checkpoints: int = bookkeeping(3, "How many of the newest checkpoints to keep.", ge=1)
+    keep_checkpoints: int = bookkeeping(
+        3, "How many of the newest checkpoints to keep, besides the best.", ge=1
+    )
+    export: Literal["last", "best"] = result(
+        "last", "The step to export. `best` is by validation loss, or in GRPO by reward."
+    )
+    early_stopping: int | None = result(
+        None, "End the run after so many validations without a new best.", ge=1
+    )
+    resume_from: Location | None = result(
+        None, "Another run's `iter_…` checkpoint, whose optimizer, step and data position to take."
+    )
+    on_spike: Literal["none", "rollback"] = result(
+        "none", "`rollback` goes back after a spike or a NaN, and passes over the samples at fault."
+    )
+    max_rollbacks: int = bookkeeping(10, "The most rollbacks of a run, before it fails.", ge=1)
+
+    @property
+    def seeks_best(self) -> bool:
+        """Whether validation decides which weights the run ends with."""
+        return self.export == "best" or self.early_stopping is not None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -52,7 +52,7 @@ class GrpoSteps(Steps):
             base = folders.weights_of(run.model.entry) if task.done else None
             reference = Reference(model, base, settings.offload_reference)
         generator = generator_for(model, run, settings.rollout_batch_size)
-        questions, completions = TrainingData(run).questions, RunFolder(run.folder).completions
+        questions, completions = TrainingData(task).questions, RunFolder(run.folder).completions
         with collecting(model, run, run.rewards) as collector:
             yield cls(trainer, generator, collector, questions, reference, completions)
 

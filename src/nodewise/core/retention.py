@@ -1,0 +1,18 @@
+"""Which checkpoints must stay, however few `train.keep_checkpoints` asks for."""
+
+from collections.abc import Sequence
+
+from nodewise.core.rollbacks import MOST_STEPS_BLAMED
+from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.validations import Validations
+
+
+def spared_steps(run: RunSpec, validations: Validations, saved: Sequence[int]) -> set[int]:
+    """Of the saved steps, which are in order."""
+    earlier = [step for step in saved if step <= validations.changed_after]
+    spared = {validations.best(earlier), validations.best(saved[len(earlier) :])}
+    if run.config.train.on_spike == "rollback" and saved:
+        # A rollback may need any of the latest, or the one before them. None goes past the origin.
+        before = [step for step in saved if step <= saved[-1] - MOST_STEPS_BLAMED]
+        spared |= {*saved[max(0, len(before) - 1) :], run.first_step - 1}
+    return {step for step in saved if step in spared}
