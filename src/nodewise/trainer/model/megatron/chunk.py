@@ -99,6 +99,8 @@ def transformer_config(model: Architecture, layout: Layout, dtype: torch.dtype) 
         kv_channels=model.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=model.rms_norm_eps,
+        # A rank norms only its own heads. This makes Megatron add up any QK norms' gradients.
+        qk_layernorm=True,
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
