@@ -12,9 +12,9 @@ test test-slow test-engines: export PYTHONDONTWRITEBYTECODE :=
 test: export OMP_NUM_THREADS := 1
 test: export OMP_WAIT_POLICY := passive
 
-# tests/conftest.py forms the groups, and orders them.
+# tests/conftest.py forms the groups, and orders them. The third worker fills the others' waits.
 test: bytecode
-	$(BIN)/pytest -m "not slow and not engines" -n 2 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest -m "not slow and not engines" -n 3 --dist loadgroup --no-loadscope-reorder
 
 test-slow: bytecode
 	$(BIN)/pytest -m slow

@@ -15,6 +15,7 @@ from nodewise.workflow.plan.inputs import resolve_inputs
 from tests.engines.importer import scripts
 from tests.support import tiny
 from tests.support.needs import engine_python
+from tests.support.ranks import on_ranks
 
 _MEGATRON = """--num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4
     --max-position-embeddings 64 --seq-length 64 --micro-batch-size 2 --global-batch-size 32
@@ -22,11 +23,6 @@ _MEGATRON = """--num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attent
     --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 --split 98,2,0
     --tokenizer-type NullTokenizer --vocab-size 99 --data-path text --load start --save out
     --finetune --save-interval 50 --eval-interval 20 --num-experts 2 --disable-bias-linear --bf16"""
-_READ_MEGATRONS = """
-import json
-from megatron.training.arguments import parse_args
-print(json.dumps(vars(parse_args()), default=str))
-"""
 _VERL = """data.train_files=rows.jsonl data.val_files=rows.jsonl data.train_batch_size=64
     actor_rollout_ref.model.path=model actor_rollout_ref.model.lora_rank=8 trainer.total_epochs=1
     algorithm.adv_estimator=rloo actor_rollout_ref.actor.ppo_mini_batch_size=32
@@ -65,10 +61,23 @@ def command(imported, tmp_path, tiny_model):
 
 
 def _differences(python, program, before, after):
-    first, second = (
-        json.loads(subprocess.check_output([python, "-c", program, *words]).splitlines()[-1])
-        for words in (before, after)
-    )
+    outputs = (subprocess.check_output([python, "-c", program, *w]) for w in (before, after))
+    return _changed(*(json.loads(output.splitlines()[-1]) for output in outputs))
+
+
+def _parse_as_megatron(words, device):
+    from megatron.training.arguments import parse_args
+
+    sys.argv[1:] = words
+    return json.loads(json.dumps(vars(parse_args()), default=str))
+
+
+def _megatrons_differences(before, after):
+    """A rank has imported most of Megatron already."""
+    return _changed(*(on_ranks(1, _parse_as_megatron, words)[0] for words in (before, after)))
+
+
+def _changed(first, second):
     return {key: second.get(key) for key in first | second if first.get(key) != second.get(key)}
 
 
@@ -80,7 +89,7 @@ def _flags(words):
 def test_megatrons_parser_reads_the_same_job(command):
     script = f"torchrun --nproc_per_node 4 /opt/pretrain_gpt.py {_MEGATRON}"
     entry, *words = command(script, model__path="model")
-    found = _differences(sys.executable, _READ_MEGATRONS, _MEGATRON.split(), words)
+    found = _megatrons_differences(_MEGATRON.split(), words)
 
     assert entry == "/opt/pretrain_gpt.py"
     assert found.pop("data_path")[0].endswith("/text")
@@ -104,7 +113,7 @@ def test_megatrons_parser_reads_a_shape_from_config_json(command, tmp_path):
         command_of(resolve_inputs(config))
     qwen = loader.with_values(config, {"model.path": str(tiny.model(tmp_path / "q", "qwen3"))})
     words = shlex.split(command_of(resolve_inputs(qwen)))[1:]
-    found = _differences(sys.executable, _READ_MEGATRONS, [], words)
+    found = _megatrons_differences([], words)
     shape = {"num_layers": 4, "kv_channels": 16, "num_query_groups": 2, "qk_layernorm": True}
     shape |= {"add_bias_linear": False, "swiglu": True, "hidden_dropout": 0}
     assert {key: found[key] for key in shape} == shape
