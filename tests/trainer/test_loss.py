@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from nodewise.models.layout import Layout
 from nodewise.trainer.batches import make_batch
 from nodewise.trainer.methods.supervised import likelihood_loss
 from nodewise.trainer.model import head
+from nodewise.trainer.model.megatron import gpt
 from nodewise.trainer.packing import padded
 from nodewise.trainer.trainer import Trainer
 from tests.support import runs
@@ -93,6 +96,17 @@ def test_frozen_layers_have_no_gradient_or_optimizer_memory(values):
     one_layer = 32 * (64 + 32 + 3 * 48) + 2 * 32
     run = runs.prepare(values | {"train.last_layers": 1})
     assert on_ranks(1, _gradient_and_state_sizes, run) == [(one_layer, one_layer)]
+
+
+def _makes_graphs(run, device):
+    with mock.patch.object(gpt, "LayerGraphs") as graphs:
+        _trainer(run, device)
+    return graphs.called
+
+
+def test_layers_behind_a_frozen_embedding_are_not_replayed_even_if_all_of_them_train(values):
+    each = (runs.prepare(values | {"train.last_layers": count}) for count in (None, 4))
+    assert [on_ranks(1, _makes_graphs, run)[0] for run in each] == [True, False]
 
 
 def _bytes_kept(run, device):

@@ -135,11 +135,11 @@ def _transients(
 
 def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
     """Even if ordinary packs are too long to gain by it, one short pack is recorded."""
-    config, layers = scenario.config, scenario.model.num_hidden_layers
+    config = scenario.config
     return (
         config.train.cuda_graphs
         and not scenario.hardware.is_cpu
-        and (config.train.last_layers or layers) == layers
+        and not config.train.last_layers
         and (scenario.element, config.parallel.recompute) == (2, "none")
         and layout.replica_size == 1
     )

@@ -71,8 +71,9 @@ class MegatronModel(Model):
         self._config.timers = Timers(clock)
         optimizer = DistributedAdamW(self, self.chunks, frozen, config, total_steps, clock)
         graphs = None
-        wants_graphs = config.train.cuda_graphs and parallel.recompute == "none" and not frozen
-        if wants_graphs and LayerGraphs.can_run(self):
+        # Behind a frozen embedding a replay would need no gradient, and so be given none.
+        is_plain = parallel.recompute == "none" and not self._trained_layers
+        if config.train.cuda_graphs and is_plain and LayerGraphs.can_run(self):
             graphs = LayerGraphs(self, self._architecture, self.chunks[0].decoder.layers)
         return PipelineSchedule(self, self.forward, optimizer, graphs), optimizer
 
