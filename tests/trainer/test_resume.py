@@ -151,7 +151,7 @@ def test_optimizer_state_is_stored_as_megatrons_fully_reshardable_format(values,
     torch.testing.assert_close(ours, runs.read_checkpoint(tmp_path / "theirs"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(7,), (4, 3), (3, 1)])
+@pytest.mark.parametrize("shape", [(7,), (4, 3), (3, 1), (2, 3, 2)])
 def test_boxes_cover_exactly_any_stretch(shape):
     whole = torch.arange(torch.Size(shape).numel()).view(shape)
     for start in range(whole.numel()):

@@ -70,6 +70,18 @@ def test_every_key_that_decides_the_weights_is_in_the_identity(values):
     assert unnoticed == {*KEYED_BY_CONTENT, "grpo.rewards", *sweeps}
 
 
+def test_every_data_key_that_changes_the_result_changes_the_tokens_cache_key(values, tmp_path):
+    (template := tmp_path / "template.jinja").write_text(f"{tiny.TEMPLATE} ")
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.chats(21))
+    others = {"train": rows, "valid": rows, "valid_share": 0.3, "max_length": 99, "max_rows": 9}
+    others |= {"system_prompt": "Be brief.", "chat_template": template}
+    assert {f"data.{name}" for name in others} == {key for key in KEYS if key.startswith("data.")}
+    values["data.valid"] = None
+    before = _plan(values).run.train_data.entry
+    for name, value in others.items():
+        assert _plan(values | {f"data.{name}": value}).run.train_data.entry != before, name
+
+
 def test_data_counts_by_its_content_and_not_by_its_path(values, tmp_path):
     moved = shutil.copy(values["data.train"], tmp_path / "moved.jsonl")
     before = _plan(values).marker("train")

@@ -43,7 +43,8 @@ def forward_flops(model: Architecture, lengths: Sequence[int], targets: int) -> 
 
 def _layer_flops(layers: Costs, lengths: Sequence[int]) -> int:
     return int(
-        2 * (layers.weights * sum(lengths) + layers.query_width * sum(n * n for n in lengths))
+        2
+        * (layers.active_weights * sum(lengths) + layers.query_width * sum(n * n for n in lengths))
     )
 
 

@@ -4,13 +4,14 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 Dimension = Literal["tensor", "data", "pipeline"]
 # As ranks are numbered, from the innermost: neighbours split a layer, and stages lie far apart.
 DIMENSIONS: tuple[Dimension, ...] = ("tensor", "data", "pipeline")
 # The dimensions over which one data parallel replica's model is split.
 MODEL_PARALLEL: tuple[Dimension, ...] = ("tensor", "pipeline")
+_WITHIN_A_STAGE = tuple(dimension for dimension in MODEL_PARALLEL if dimension != "pipeline")
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class Layout:
         `sizes` are those of the dimensions that split the model, another trainer's among them.
         """
         split = math.prod(sizes.values())
+        own: dict[str, Any] = {dimension: sizes.get(dimension, 1) for dimension in MODEL_PARALLEL}
         return cls(
-            tensor=sizes["tensor"],
-            pipeline=sizes["pipeline"],
+            **own,
             data=max(1, world // split),
             interleave=interleave,
             micro_batch_size=micro_batch_size,
@@ -80,14 +81,14 @@ class Layout:
     def stage_groups(self) -> list[list[list[int]]]:
         """By stage and then by replica: the ranks that share that stage's work."""
         return [
-            [self.group(rank, "tensor") for rank in self.group(first, "data")]
+            [self.group(rank, *_WITHIN_A_STAGE) for rank in self.group(first, "data")]
             for first in self.group(0, "pipeline")
         ]
 
     def is_reporting_rank(self, rank: int) -> bool:
         """One rank of each replica reports its losses and answers, which all others leave out."""
         is_last_stage = self.coordinate(rank, "pipeline") == self.pipeline - 1
-        return is_last_stage and self.coordinate(rank, "tensor") == 0
+        return is_last_stage and rank == self.group(rank, *_WITHIN_A_STAGE)[0]
 
     def is_within_nodes(self, dimension: Dimension, ranks_per_node: Iterable[int]) -> bool:
         """Whether no group of the dimension has ranks on two nodes."""

@@ -25,7 +25,7 @@ Metrics = dict[str, Any]
 class Trainer:
     def __init__(self, model: Model, config: Config, total_steps: int) -> None:
         self.model, self.config = model, config
-        self.clock = Clock(model.device)
+        self.clock, self._updates = Clock(model.device), 0
         self.schedule, self.optimizer = model.for_training(config, total_steps, self.clock)
         on_tensor_cores = model.device.type == "cuda" and model.dtype == torch.bfloat16
         self._peak = _peak_flops(config) if on_tensor_cores else None
@@ -37,6 +37,7 @@ class Trainer:
 
     def update(self, packs: list[Pack], loss: Loss) -> tuple[Tensor, Tensor]:
         """This rank's share of the loss, and the gradient's norm. The host waits for neither."""
+        self._updates += 1
         with self.clock.phase("optimizer"):
             self.optimizer.zero_gradients()
         with self.clock.phase("passes"):
@@ -48,6 +49,9 @@ class Trainer:
         self, started: float, tokens: int, flops: int, loss: Tensor, norm: Tensor
     ) -> Metrics:
         """Wait for the step that began at `started`. `tokens` and `flops` are over all ranks."""
+        made, self._updates = self._updates, 0
+        # A resumed optimizer takes its count of updates from the method's word for it.
+        assert made == self.config.updates_per_step, f"the method made {made} update(s) in a step"
         model, spent = self.model, self.clock.read()
         peers = spent.pop(OPTIMIZER_WAIT, 0.0)
         spent["wait"] = spent.pop("passes") - spent[COMPUTE] + peers

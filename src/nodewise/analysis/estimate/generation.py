@@ -35,7 +35,7 @@ def generation_seconds(scenario: Scenario, layout: Layout, slots: int) -> float:
         context * costs.kv_width * scenario.element / layout.tensor
         + _SAMPLING_BYTES * model.vocab_size
     )
-    product = 2 * weights / rates.matmul
+    product = 2 * (weights - costs.idle_weights / layout.tensor) / rates.matmul
     tokens = answers * mean * (product + read / rates.memory)
     prefill = max(1, prompts) * scenario.lengths.mean * product
     return scenario.hardware.generation_factor * (steps * step + tokens + prefill)

@@ -1,7 +1,7 @@
 """What a rank of each pipeline stage holds, and what its layers cost."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.core.specs.architecture import Architecture
@@ -27,7 +27,7 @@ def stages_of(scenario: Scenario, layout: Layout) -> tuple[Stage, ...]:
     model, parallel = scenario.model, scenario.config.parallel
     most = 0 if parallel.recompute == "none" else parallel.recompute_layers
     # The batch is left out, so that the many layouts which differ only in it share their stages.
-    split = Layout(layout.tensor, layout.pipeline, chunk_layers=layout.chunk_layers)
+    split = replace(layout, micro_batch_size=1, micro_batches=1)
     return _stages(model, split, scenario.config.train.last_layers, most)
 
 

@@ -44,7 +44,8 @@ def passes_of(
         """Of its forward pass, and of recomputing it."""
         weights, heads = layer.weights / tensor, layer.query_width / tensor
         # A backward pass is twice a forward pass, and so is the traffic of its fp32 gradient sums.
-        products = 2 * weights * tokens / rates.matmul + 2 * element * weights / rates.memory
+        products = 2 * layer.active_weights / tensor * tokens / rates.matmul
+        products += 2 * element * weights / rates.memory
         scores = layout.micro_batch_size * (samples.square + _TILES * samples.mean)
         attention = 2 * heads * scores / rates.attention
         moved = 19 * model.hidden_size / layout.sequence_shards + layer.moved / tensor

@@ -1,4 +1,4 @@
-"""A config as Megatron-LM's flags. `megatron.py` reads them."""
+"""A config as Megatron-LM's flags. `from_args.py` reads them."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""verl's overrides as a config. `verl_engine.py` writes them. Defaults are those of 0.9."""
+"""verl's overrides as a config. `to_args.py` writes them. Defaults are those of 0.9."""
 
 from nodewise.engines.config_draft import Draft, Unknowable, listed, pick
 from nodewise.engines.hf_trainer.arguments import warmup_steps

@@ -1,4 +1,4 @@
-"""A config as verl's overrides. `verl.py` reads them."""
+"""A config as verl's overrides. `from_args.py` reads them."""
 
 import json
 import re

@@ -23,10 +23,11 @@ class Weight(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """In elements, before any split over ranks. All but `weights` are for one token."""
+    """In elements, before any split over ranks. All but the weights are for one token."""
 
-    # Of the matrices. A token takes two FLOPs for each in the forward pass.
+    # Of the matrices; and of those, the ones that a token does not pass, such as other experts'.
     weights: float = 0
+    idle_weights: float = 0
     # Activations that are kept for the backward pass, and those of them that selective recompute
     # frees. The layer's residuals and norms are counted apart.
     kept: float = 0
@@ -38,6 +39,11 @@ class Costs(NamedTuple):
     # Heads times their size: of the queries, and of the cached keys and values together.
     query_width: float = 0
     kv_width: float = 0
+
+    @property
+    def active_weights(self) -> float:
+        """A token takes two FLOPs for each in the forward pass."""
+        return self.weights - self.idle_weights
 
 
 def total(costs: Iterable[Costs]) -> Costs:

@@ -28,6 +28,8 @@ class KVCache(Protocol):
 class AttentionInputs:
     """All that a layer's attention gets besides the hidden states."""
 
+    # Unless the pack is even, a CUDA graph replays other packs under its first one's `lengths`.
+    # Code that runs on a GPU in bf16 must go by `cu_seqlens`.
     lengths: tuple[int, ...]
     cu_seqlens: Tensor
     # No sequence is longer. If the pack is even, all are that long.

@@ -1,6 +1,8 @@
 """All that the loop, the methods, the decoder, saving and evaluation know of a model.
 
 A backend implements these classes, and `backends.py` chooses one. Ranks call every method alike.
+`Head` adds its weight's gradient to that weight's `main_grad`, and hands autograd a placeholder
+(`weight_gradients.py`). A backend that uses it must provide the first and ignore the second.
 """
 
 import abc

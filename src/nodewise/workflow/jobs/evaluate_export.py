@@ -12,6 +12,7 @@ from nodewise.engines.base import given_in
 from nodewise.engines.registry import ENGINES
 from nodewise.errors import UserError
 from nodewise.models.costs import weight_count
+from nodewise.models.layout import Layout
 from nodewise.models.resolve import resolve_model
 from nodewise.models.valid_layouts import tensor_sizes
 from nodewise.workflow.jobs.job import Job
@@ -87,7 +88,7 @@ def _for_mcore(run: RunSpec) -> RunSpec:
     theirs, model = run.config, run.model.architecture
     ranks, tensor = theirs.cluster.ranks_per_node, 1
     if weight_count(model) > _MAX_WEIGHTS_ON_ONE_DEVICE:
-        tensor = max(size for size in tensor_sizes(model) if all(n % size == 0 for n in ranks))
+        tensor = max(n for n in tensor_sizes(model) if Layout(n).is_within_nodes("tensor", ranks))
     files = [str(file.path) for file in run.valid_data.files]
     kept = {"name", "seed", "results_dir", "cache_dir", "cluster", "eval"}
     values = theirs.model_dump(mode="json", include=kept) | {
@@ -95,7 +96,7 @@ def _for_mcore(run: RunSpec) -> RunSpec:
         "data": {"train": files, "valid": files},
         **{f"data.{key}": getattr(theirs.data, key) for key in ("max_length", "system_prompt")},
         **{f"train.{key}": getattr(theirs.train, key) for key in ("method", "precision")},
-        "train.global_batch_size": sum(ranks),
+        "train.global_batch_size": theirs.cluster.world_size,
         "parallel.tensor": tensor,
     }
     if theirs.rollouts:

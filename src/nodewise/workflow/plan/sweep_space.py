@@ -17,6 +17,7 @@ from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.cache import fingerprint
 from nodewise.engines.registry import check_layout
 from nodewise.errors import UserError
+from nodewise.models.layout import data_size
 from nodewise.models.valid_layouts import divisors, tensor_sizes
 from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 
@@ -186,7 +187,7 @@ def _every_layout(run: RunSpec) -> Space:
     model = run.model.architecture
     world, layers = config.cluster.world_size, model.num_hidden_layers
     space |= {
-        "parallel.tensor": [size for size in tensor_sizes(model) if world % size == 0],
+        "parallel.tensor": [size for size in tensor_sizes(model) if data_size(world, size)],
         "parallel.pipeline": (stages := divisors(math.gcd(layers, world))),
     }
     if config.cluster.accelerator != "cpu":

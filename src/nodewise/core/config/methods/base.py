@@ -49,8 +49,6 @@ class Method:
     trainer: str
     # The key for the rows of one update, where a step may have several updates.
     mini_batch_key: str | None = None
-    # The key for the samples that one row gives, where that is not one.
-    group_key: str | None = None
     # The metrics that show what it learns, with the titles of their charts in the report.
     metrics: Mapping[str, str] = {
         "train/loss": "Training loss",
@@ -64,6 +62,11 @@ class Method:
     def generates(self) -> bool:
         """Whether it trains on the model's own answers."""
         return self.section is not None and issubclass(self.section, Rollouts)
+
+    @property
+    def group_key(self) -> str | None:
+        """The key for the samples that one row gives, where that is not one."""
+        return f"{self.name}.group_size" if self.generates else None
 
     def rollouts(self, config: "Config") -> Rollouts | None:
         """How those answers are sampled and scored."""

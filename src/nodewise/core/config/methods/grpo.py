@@ -65,7 +65,6 @@ class GrpoMethod(Method):
     rows = RowKind.PROMPTS
     trainer = "nodewise.trainer.methods.grpo.steps:GrpoSteps"
     mini_batch_key = "grpo.mini_batch_size"
-    group_key = "grpo.group_size"
     metrics = {"reward/mean": "Reward", **Method.metrics, "rollout/length": "Answer length"}
     usual_lr, highest_lr = "1e-6", 1e-4
 

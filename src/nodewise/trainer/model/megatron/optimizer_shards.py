@@ -73,11 +73,13 @@ def _moved(point: tuple[int, ...], by: tuple[int, ...]) -> tuple[int, ...]:
 def boxes(
     start: int, stop: int, shape: tuple[int, ...]
 ) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
-    """Cut a stretch of a flattened vector or matrix into boxes: flat start, corner and shape."""
-    width = shape[-1]
+    """Cut a stretch of a flattened tensor into boxes: flat start, corner and shape."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     while start < stop:
-        row, column = divmod(start, width)
-        whole_rows = 0 if column else (stop - start) // width
-        box = (whole_rows, width) if whole_rows else (1, min(width - column, stop - start))
-        yield start, (row, column)[-len(shape) :], box[-len(shape) :]
+        corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        # The outermost axis of which a whole slice begins here, and fits.
+        axis = next(n for n, s in enumerate(strides) if start % s == 0 and start + s <= stop)
+        count = min(shape[axis] - corner[axis], (stop - start) // strides[axis])
+        box = (*[1] * axis, count, *shape[axis + 1 :])
+        yield start, corner, box
         start += math.prod(box)
