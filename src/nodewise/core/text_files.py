@@ -1,8 +1,10 @@
 """The one place where a user's file becomes text: UTF-8, or what its byte-order mark says."""
 
 import io
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import webencodings
 
@@ -11,6 +13,11 @@ from nodewise.errors import UserError
 
 def read_text(path: Path) -> str:
     return decode(path.read_bytes(), path)
+
+
+def read_users_json(path: Path) -> Any:
+    """Of a file that came with a model, which may lack it. Then it counts as empty."""
+    return json.loads(read_text(path)) if path.exists() else {}
 
 
 def read_utf8(path: Path) -> str:

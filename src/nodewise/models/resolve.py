@@ -12,8 +12,7 @@ from nodewise.core.specs.data import TokenizerSpec
 from nodewise.core.specs.files import InputFile
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.storage.cache import file_digest, fingerprint
-from nodewise.core.storage.files import read_json
-from nodewise.core.text_files import read_text
+from nodewise.core.text_files import read_text, read_users_json
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.megatron.contents import doubts, read_contents
@@ -165,7 +164,7 @@ def _all_needed(names: list[str], known: set[str]) -> list[str]:
 
 def _count_weights(folder: Path, files: list[InputFile]) -> int:
     """Roughly, at two bytes each. A single file that is yet to be fetched holds few."""
-    indexed = read_json(folder / SHARD_INDEX, {}).get("metadata", {}).get("total_size", 0)
+    indexed = read_users_json(folder / SHARD_INDEX).get("metadata", {}).get("total_size", 0)
     return max(int(indexed), sum(f.path.stat().st_size for f in files if f.path.exists())) // 2
 
 

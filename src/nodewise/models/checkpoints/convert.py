@@ -10,6 +10,7 @@ import torch
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.storage.files import copy_files, write_json
+from nodewise.core.text_files import read_text
 from nodewise.errors import NodewiseError, UserError
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.huggingface import (
@@ -99,7 +100,7 @@ def to_huggingface(
     copy_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES), assets, target)
     # transformers casts the weights to the config's dtype, which training may have changed.
     dtype = str(next(iter(tensors.values()))[1]).removeprefix("torch.")
-    config = json.loads((target / "config.json").read_bytes())
+    config = json.loads(read_text(target / "config.json"))
     # The code that an `auto_map` names is not copied, and transformers has its own.
     if config.pop("auto_map", None) or dtype != model.dtype:
         spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from nodewise.core.storage.files import partial_name, write_json, write_text
+from nodewise.core.text_files import read_text
 from nodewise.errors import UserError
 from nodewise.models.checkpoints.weight_files import entry_file
 
@@ -69,7 +70,7 @@ def assets_of(folder: Path) -> Path:
 
 
 def _tracked(root: Path) -> Path:
-    name = (root / TRACKER).read_text(errors="replace").strip()
+    name = read_text(root / TRACKER).strip()
     if not name.isdecimal():
         return root / name
     verls = root / f"global_step_{int(name)}"

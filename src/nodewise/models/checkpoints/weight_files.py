@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nodewise.core.specs.architecture import Architecture
+from nodewise.core.text_files import read_text
 from nodewise.errors import UserError
 from nodewise.models.checkpoints.tensor_location import ITEM_BYTES, Stored, check_dtype, damaged
 from nodewise.models.checkpoints.torch_archive import Pickles, is_weight, tensors_in
@@ -34,7 +35,7 @@ def weight_files(folder: Path, names: Sequence[str], shown_as: str) -> list[str]
     if not entry.endswith(".json"):
         return [entry]
     try:
-        shards = sorted(set(json.loads((folder / entry).read_bytes())["weight_map"].values()))
+        shards = sorted(set(json.loads(read_text(folder / entry))["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{folder / entry} is not a valid index of shards.") from None
     if missing := [shard for shard in shards if shard not in names]:

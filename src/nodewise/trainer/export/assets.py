@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from nodewise.core.specs.run import RunSpec
-from nodewise.core.storage.files import copy_files, read_json, write_json, write_text
+from nodewise.core.storage.files import copy_files, write_json, write_text
+from nodewise.core.text_files import read_users_json
 from nodewise.data.summary import TOKENIZER, read_summary
 from nodewise.models.checkpoints import folders
 
@@ -29,7 +30,7 @@ def write_assets(run: RunSpec, target: Path) -> None:
     generation.pop("_from_model_config", None)
     if _has_new_tokenizer(run):
         special = read_summary(run.train_data.entry).special_ids
-        write_json(target / "config.json", read_json(target / "config.json") | special)
+        write_json(target / "config.json", read_users_json(target / "config.json") | special)
         generation = special | {"eos_token_id": stop_ids(run)}
     write_json(target / "generation_config.json", generation)
 
@@ -41,6 +42,6 @@ def _has_new_tokenizer(run: RunSpec) -> bool:
 
 def _generation_config(run: RunSpec) -> dict[str, Any]:
     assets = run.model.entry / folders.ASSETS
-    config = read_json(assets / "config.json")
+    config = read_users_json(assets / "config.json")
     ids = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return ids | read_json(assets / "generation_config.json", {})
+    return ids | read_users_json(assets / "generation_config.json")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nodewise.core.specs.architecture import Architecture
+from nodewise.core.text_files import read_text
 from nodewise.errors import UserError
 from nodewise.models.checkpoints.megatron.distributed import read_distributed
 from nodewise.models.checkpoints.megatron.legacy import read_per_rank
@@ -77,7 +78,7 @@ def _verls_settings(folder: Path) -> dict[str, Any]:
     for above in folder.absolute().parents[:2] if folder.name == "dist_ckpt" else ():
         if (path := above / "transformer_config.json").exists():
             try:
-                return dict(json.loads(path.read_bytes()))
+                return dict(json.loads(read_text(path)))
             except (ValueError, TypeError):
                 raise UserError(f"{path} is not a JSON object. Copy it again.") from None
     return {}
