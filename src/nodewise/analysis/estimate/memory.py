@@ -134,12 +134,15 @@ def _transients(
 
 
 def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
-    """Even if ordinary packs are too long to gain by it, one short pack is recorded."""
-    config = scenario.config
+    """Even if ordinary packs are too long to gain by it, one short pack is recorded.
+
+    A run that the first release made may have recorded some while it trained only the layers.
+    """
+    config, layers = scenario.config, scenario.model.num_hidden_layers
     return (
         config.train.cuda_graphs
         and not scenario.hardware.is_cpu
-        and not config.train.last_layers
+        and (config.train.last_layers or layers) == layers
         and (scenario.element, config.parallel.recompute) == (2, "none")
         and layout.replica_size == 1
     )
@@ -150,6 +153,7 @@ def _wants_graphs(scenario: Scenario, layout: Layout, stage: Stage) -> bool:
     overlaps = scenario.config.parallel.overlap and layout.data > 1
     return (
         may_record_graphs(scenario, layout)
+        and not scenario.config.train.last_layers
         and layout.micro_batches > 2 * overlaps
         and tokens * stage.layer.weights < _HOST_BOUND
     )
