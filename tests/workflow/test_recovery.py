@@ -129,7 +129,7 @@ def test_noise_is_no_spike(spread):
 
 
 def test_in_grpo_neither_the_loss_nor_steps_without_signal_make_a_spike():
-    silent = [{"train/loss": 1e-9, "train/grad_norm": float(n % 4 == 0)} for n in range(32)]
+    silent = [{"train/loss": 1e-9, "train/grad_norm": float(n % 4 == 0)} for n in range(64)]
     spikes = SpikeDetector(METHODS["grpo"], silent)
     assert spikes.check({"train/loss": 5, "train/grad_norm": 2}) is None
     assert spikes.check({"train/loss": 0, "train/grad_norm": 50})

@@ -1,6 +1,7 @@
 """Tells a spike of the loss or the gradient's norm from the noise of the steps before it."""
 
 import collections
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Mapping
@@ -10,13 +11,16 @@ from nodewise.core.config.methods.base import Method
 from nodewise.core.specs.tasks import RECENT_STEPS
 
 # With fewer steps to compare, only a NaN counts.
-_ENOUGH_STEPS = 5
-# In standard deviations of the logarithm, which are estimated from the median absolute deviation.
-_DEVIATIONS = 6 * 1.4826
+_ENOUGH_STEPS = 8
+# The usual level is the median of so many of the latest steps.
+_LEVEL_STEPS = 5
+# The noise is the median change of the logarithm from one step to the next, which a falling loss
+# hardly adds to. For independent steps it is about one standard deviation.
+_TIMES_THE_NOISE = 8
 
 
 class _Rule(NamedTuple):
-    """A spike is also at least so many times the median, and so much above it."""
+    """A spike is also at least so many times the usual level, and so much above it."""
 
     words: str
     factor: float
@@ -43,14 +47,14 @@ class SpikeDetector:
             # A step with no target, or with no signal in its rewards, has zeros.
             usual = [step[key] for step in self._recent if step[key] > 0]
             if len(usual) >= _ENOUGH_STEPS and value > _limit(usual, rule):
-                median = statistics.median(usual)
-                return f"gave {rule.words} of {value:.4g}, where {median:.4g} is usual"
+                level = statistics.median(usual[-_LEVEL_STEPS:])
+                return f"gave {rule.words} of {value:.4g}, where {level:.4g} is usual"
         self._recent.append(metrics)
         return None
 
 
 def _limit(usual: list[float], rule: _Rule) -> float:
-    median = statistics.median(usual)
-    spread = statistics.median(abs(math.log(value / median)) for value in usual)
-    factor = max(rule.factor, math.exp(min(_DEVIATIONS * spread, 100)))
-    return max(factor * median, median + rule.rise, *usual)
+    level = statistics.median(usual[-_LEVEL_STEPS:])
+    noise = statistics.median(abs(math.log(a / b)) for a, b in itertools.pairwise(usual))
+    factor = max(rule.factor, math.exp(min(_TIMES_THE_NOISE * noise, 100)))
+    return max(factor * level, level + rule.rise)

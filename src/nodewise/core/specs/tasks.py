@@ -12,7 +12,7 @@ from nodewise.core.specs.validations import Validations
 from nodewise.core.storage.run_folder import RunFolder
 
 # How many of the steps before it a step is compared with, to find a spike.
-RECENT_STEPS = 32
+RECENT_STEPS = 64
 
 
 class PreprocessTask(Spec):

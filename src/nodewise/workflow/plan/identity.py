@@ -41,7 +41,7 @@ class RunState(BaseModel):
     evaluation_changed_after: int = 0
 
     def save(self, folder: RunFolder) -> None:
-        write_json(folder.state, self.model_dump())
+        write_json(folder.state, self.model_dump(mode="json"))
 
 
 def read_state(folder: RunFolder) -> RunState | None:
