@@ -3,15 +3,15 @@
 import sys
 from pathlib import Path
 
-from nodewise.core.config import loader
 from nodewise.core.storage.run_folder import RunFolder
-from nodewise.errors import UserError, did_you_mean
+from nodewise.errors import DamagedFile, UserError, did_you_mean
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs import liveness
 from nodewise.workflow.jobs.status import read_statuses, reported_error, stop_request
 from nodewise.workflow.plan.identity import read_state
 from nodewise.workflow.submit import stopping
 from nodewise.workflow.submit.progress import describe
+from nodewise.workflow.submit.resume import load_config
 
 
 def show_status(name: str | None, results: Path) -> None:
@@ -19,7 +19,10 @@ def show_status(name: str | None, results: Path) -> None:
     if not runs:
         print(f"There are no runs in {results.absolute()}.")
     for run in runs:
-        text = _describe_state(run)
+        try:
+            text = _describe_state(run)
+        except DamagedFile as error:
+            text = f"damaged   {error}"
         width = max(len(each.root.name) for each in runs)
         print(f"{run.root.name:{width}}  {text if name else text.splitlines()[0]}")
 
@@ -44,7 +47,7 @@ def find_run(name: str, results: Path) -> RunFolder:
         if run.submitted.exists():
             return RunFolder(run.root.resolve())
     if Path(name).is_file():
-        config = loader.load([Path(name)])
+        config = load_config([Path(name)], [])
         results, name = config.results_dir, config.name
         if (run := RunFolder(results / name)).submitted.exists():
             return run

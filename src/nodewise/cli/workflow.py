@@ -13,7 +13,7 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError, UserError
 from nodewise.workflow.plan.code_snapshot import ROOT
 from nodewise.workflow.submit.controller import Controller
-from nodewise.workflow.submit.resume import load_config, plan_or_attach
+from nodewise.workflow.submit.resume import load_config, plan_or_attach, require_space_for
 from nodewise.workflow.submit.snakemake_api import execute, snakemake_arguments, write_plan_pointer
 from nodewise.workflow.submit.summary import plan_summary
 from nodewise.workflow.submit.terminal import redirect_output_to_log
@@ -57,7 +57,10 @@ def run_workflow(
                 else ["--quiet", "all"]
             ),
         ]
-        _snakemake(arguments, plan.directory)
+        if not _snakemake(arguments, plan.directory):
+            # Snakemake is told to be quiet, and so hides that its own files could not be written.
+            require_space_for(plan)
+            raise SystemExit(1)
 
 
 def _detach(run: RunFolder) -> None:
@@ -88,12 +91,10 @@ def _find_profile(name: str) -> Path:
     )
 
 
-def _snakemake(arguments: list[str], directory: Path) -> None:
+def _snakemake(arguments: list[str], directory: Path) -> bool:
     # The Snakefile reads the command line too.
     sys.argv = ["snakemake", *arguments]
     try:
-        succeeded = execute(arguments)
+        return execute(arguments)
     finally:
         os.chdir(directory)
-    if not succeeded:
-        raise SystemExit(1)

@@ -1,7 +1,8 @@
 """The Hugging Face Hub, which only the submitting host talks to.
 
-A repository is pinned to a commit on first use, so an upstream change never retrains a run. Its
-files are placed in our cache, because compute nodes may not see the user's Hugging Face cache.
+A repository is pinned to a commit on first use, in the cache and in the run's own folder, so an
+upstream change never retrains a run. Its files are placed in our cache, because compute nodes may
+not see the user's Hugging Face cache.
 """
 
 import os
@@ -11,10 +12,11 @@ import uuid
 from pathlib import Path
 from typing import Any, Literal
 
+from nodewise.core import hub_revisions
 from nodewise.core.specs.files import HubFile, InputFile, Spec
 from nodewise.core.storage.cache import fingerprint
-from nodewise.core.storage.files import write_text
-from nodewise.errors import UserError
+from nodewise.core.storage.files import read_memo, write_text
+from nodewise.errors import DiskFull, UserError, says_disk_is_full
 
 Kind = Literal["model", "dataset"]
 
@@ -46,20 +48,31 @@ def is_hub_id(text: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) is not None
 
 
-def pin(kind: Kind, repo: str, revision: str | None, cache: Path) -> Repository:
+def pin(
+    kind: Kind, repo: str, revision: str | None, cache: Path, run: Path | None = None
+) -> Repository:
+    """A commit that the folder `run` has for this revision goes before the cache's."""
+
     def record(name: str) -> Path:
         return _home(kind, repo, cache) / "pins" / fingerprint(name)
 
-    revision = revision or "main"
-    wanted = revision
-    if record(revision).exists():
-        known = Repository.model_validate_json(record(revision).read_text())
-        if not known.from_local_copy:
-            return known
-        wanted = known.commit
-    found = _look_up(kind, repo, wanted)
-    for name in (revision, found.commit):
-        write_text(record(name), found.model_dump_json())
+    asked = revision or "main"
+    revision = (run and hub_revisions.commit_of(run, kind, repo, asked, record)) or asked
+    found = read_memo(record(revision), Repository.model_validate, None)
+    if found is None or found.from_local_copy:
+        try:
+            found = _look_up(kind, repo, found.commit if found else revision)
+        except UserError as error:
+            if revision == asked:
+                raise
+            raise UserError(
+                f"{error} The run in {run} keeps to its commit {revision}; name another revision,"
+                " or another run, to leave it."
+            ) from None
+        for name in {revision, found.commit}:
+            write_text(record(name), found.model_dump_json())
+    if run and asked != found.commit:
+        hub_revisions.note(run, kind, repo, asked, found.commit)
     return found
 
 
@@ -87,6 +100,8 @@ def fetch(file: InputFile) -> None:
             )
         whole.replace(file.path)
     except Exception as error:
+        if says_disk_is_full(error):
+            raise DiskFull(file.path) from None
         raise UserError(f"cannot fetch {hub.name} of {hub.repo}: {_cause(error)}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)

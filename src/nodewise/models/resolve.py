@@ -59,7 +59,7 @@ class _Place:
         return files
 
 
-def _place(key: str, text: str, revision: str | None, cache: Path) -> _Place:
+def _place(key: str, text: str, revision: str | None, cache: Path, run: Path | None) -> _Place:
     path = Path(text).expanduser()
     if path.is_dir():
         return _Place(path.resolve(), cache)
@@ -68,15 +68,19 @@ def _place(key: str, text: str, revision: str | None, cache: Path) -> _Place:
     if not hub.is_hub_id(text):
         raise UserError(f"{key}: there is no folder {path.absolute()}, and it is not a hub id.")
     try:
-        repository = hub.pin("model", text, revision, cache)
+        repository = hub.pin("model", text, revision, cache, run)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     return _Place(repository.folder(cache), cache, repository)
 
 
+def _place_for(config: Config, key: str, revision: str | None = None) -> _Place:
+    return _place(key, config.value(key), revision, config.cache, config.results_dir / config.name)
+
+
 def _places(config: Config) -> tuple[_Place, _Place]:
     """Of the weights, and of config.json."""
-    source = assets = _place("model.path", config.model.path, config.model.revision, config.cache)
+    source = assets = _place_for(config, "model.path", config.model.revision)
     key, text = "model.path", config.model.path
     has_no_other = source.repository and not entry_file(source.names())
     if has_no_other and any(Path(name).name in _MEGATRONS for name in source.names()):
@@ -85,7 +89,7 @@ def _places(config: Config) -> tuple[_Place, _Place]:
         if not folders.is_megatron(source.folder):
             raise UserError(f"model.config is for a Megatron checkpoint, which {text} is not.")
         key, text = "model.config", config.model.config
-        assets = _place(key, text, None, config.cache)
+        assets = _place_for(config, key)
     elif folders.is_megatron(source.folder):
         assets = _Place(folders.assets_of(source.folder), config.cache)
     if "config.json" not in assets.names():
@@ -95,7 +99,7 @@ def _places(config: Config) -> tuple[_Place, _Place]:
 
 def fetch_assets(key: str, text: str, cache: Path) -> Path:
     """The folder with the config and tokenizer of a model, which may be the hub's."""
-    place = _place(key, text, None, cache)
+    place = _place(key, text, None, cache, run=None)
     place.small_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES))
     return place.folder
 
@@ -171,11 +175,11 @@ def _count_weights(folder: Path, files: list[InputFile]) -> int:
 
 def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
     if config.model.tokenizer:
-        place = _place("model.tokenizer", config.model.tokenizer, None, config.cache)
+        place = _place_for(config, "model.tokenizer")
     elif config.model.config:
-        place = _place("model.config", config.model.config, None, config.cache)
+        place = _place_for(config, "model.config")
     elif model.commit:
-        place = _place("model.path", config.model.path, model.commit, config.cache)
+        place = _place_for(config, "model.path", model.commit)
     else:
         place = _Place(model.assets, config.cache)
     if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(place.names()):

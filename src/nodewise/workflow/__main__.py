@@ -3,6 +3,7 @@
 This process leads the job. It holds the lock and starts the ranks, which do the heavy work.
 """
 
+import contextlib
 import os
 import random
 import sys
@@ -15,7 +16,7 @@ from nodewise.core import hub
 from nodewise.core.specs.tasks import ConvertTask, DoctorTask, PreprocessTask
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.lock import locked
-from nodewise.errors import NodewiseError, exit_on_error
+from nodewise.errors import NodewiseError, exit_on_error, explained
 from nodewise.workflow.jobs.job import Job, JobInterrupted
 from nodewise.workflow.jobs.lm_eval_job import fetch_task_data, tasks
 from nodewise.workflow.jobs.status import Status
@@ -101,14 +102,16 @@ def main(name: str, plan_file: Path) -> None:
         job = Job(plan, name)
         try:
             _work(job)
-        except NodewiseError as error:
-            job.status.fail(error)
-            raise
+            write_text(plan.marker(name), "")
         except Exception as error:
-            job.status.fail(NodewiseError(f"{name} failed: {error!r}\nLog: {job.log(name)}.log"))
+            unknown = NodewiseError(f"{name} failed: {error!r}\nLog: {job.log(name)}.log")
+            # With no room even for this, the controlling process finds the disk full by itself.
+            with contextlib.suppress(OSError):
+                job.status.fail(explained(error) or unknown)
             raise
-    write_text(plan.marker(name), "")
-    job.status.finish()
+    # The marker is there, so a job that cannot say so has not failed.
+    with contextlib.suppress(OSError):
+        job.status.finish()
 
 
 if __name__ == "__main__":

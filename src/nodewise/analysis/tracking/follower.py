@@ -29,6 +29,7 @@ def syncing_to_mlflow(folder: RunFolder, store: TrackingStore) -> Iterator[None]
     log = folder.logs / "tracking.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as output:
+        start = output.tell()
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(folder.root), store.experiment],
             env=_SHORT_TIMEOUTS | os.environ | NO_TELEMETRY | {"MLFLOW_TRACKING_URI": store.uri},
@@ -46,41 +47,66 @@ def syncing_to_mlflow(folder: RunFolder, store: TrackingStore) -> Iterator[None]
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=_LAST_SEND_S)
         process.kill()
-        if process.wait():
-            print(
-                f"Warning: MLflow is not up to date; see {log}. Nothing is lost: the same command"
-                " sends the rest.",
-                file=sys.stderr,
-            )
+        has_failed = process.wait()
+        with contextlib.suppress(OSError), log.open(errors="replace") as written:
+            written.seek(start)
+            sys.stderr.writelines(line for line in written if line.startswith("Warning: "))
+        if has_failed:
+            print(_not_up_to_date(f"see {log}", store), file=sys.stderr)
+
+
+def _not_up_to_date(why: str, store: TrackingStore) -> str:
+    text = f"Warning: MLflow is not up to date; {why}. Nothing is lost: once the store answers,"
+    text += " the same command sends the rest."
+    if store.database:
+        text += f" If {store.database} stays unusable, move it away to have it rebuilt."
+    return text
 
 
 def sync_to_mlflow(folder: RunFolder, store: TrackingStore) -> None:
+    try:
+        if _has_work(folder, store, checks=True):
+            with syncing_to_mlflow(folder, store):
+                pass
+    except OSError as error:
+        print(_not_up_to_date(str(error), store), file=sys.stderr)
+
+
+def _has_work(folder: RunFolder, store: TrackingStore, checks: bool) -> bool:
     if SentLog(folder, store).unsent():
-        with syncing_to_mlflow(folder, store):
-            pass
+        return True
+    return checks and store.sqlite is not None and store.sqlite.needs_repair()
 
 
-def send_unsent(folder: RunFolder, store: TrackingStore) -> None:
-    if not SentLog(folder, store).unsent():
+def send_unsent(folder: RunFolder, store: TrackingStore, checks: bool = True) -> None:
+    """`checks` has an SQLite store read through for damage, which is too slow for every poll."""
+    if not _has_work(folder, store, checks):
         return
     from nodewise.analysis.tracking.mlflow_client import MlflowSender
+    from nodewise.analysis.tracking.repair import repair
 
     # Runs share a store, and two that create an SQLite file at once leave it broken.
     with locked(folder.root.parent / ".mlflow.lock", "the MLflow store", wait=True):
-        sent_log = SentLog(folder, store)
-        sender = MlflowSender(store)
-        for tracked in sent_log.unsent():
-            sender.send(tracked, sent_log)
+        database = store.sqlite
+        if database and (checks or database.is_missing()):
+            repair(folder, store, database)
+        try:
+            MlflowSender(store).send_all(folder)
+        except Exception:
+            if not (database and database.is_corrupt()):
+                raise
+            repair(folder, store, database)
+            MlflowSender(store).send_all(folder)
 
 
 def main(folder: RunFolder, store: TrackingStore) -> int:
     logging.disable(logging.INFO)
-    last_error = ""
+    last_error, checks = "", True
     while True:
         closed = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
         try:
-            send_unsent(folder, store)
-            last_error = ""
+            send_unsent(folder, store, checks or closed)
+            last_error, checks = "", False
         except Exception as error:
             if last_error != type(error).__name__:
                 traceback.print_exc()

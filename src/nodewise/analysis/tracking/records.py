@@ -1,6 +1,8 @@
 """A run folder's files, as the MLflow runs that they should become. Needs no MLflow."""
 
+import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +13,9 @@ from nodewise.analysis.study_records import efficiency, read_study, read_trials
 from nodewise.core.config import yaml_text
 from nodewise.core.config.secrets import HIDDEN, SECRET_NAME, Secrets
 from nodewise.core.storage.cache import fingerprint
-from nodewise.core.storage.files import read_json
+from nodewise.core.storage.files import read_memo
 from nodewise.core.storage.run_folder import RunFolder
+from nodewise.errors import DamagedFile, UserError
 
 _STATUS = {"COMPLETE": "FINISHED", "FAIL": "FAILED", "PRUNED": "KILLED", "WAITING": "KILLED"}
 
@@ -41,32 +44,36 @@ class TrackedRun:
         return fingerprint([self.status, dict(self.results), dict(self.tags), times])
 
     def parameters(self) -> dict[str, str]:
-        values = dict(_flatten(yaml_text.read(self.config)[0])) | dict(self.point)
+        values = dict(self.point)
+        # The steps are worth sending though the config's copy is damaged.
+        with contextlib.suppress(UserError, AttributeError):
+            values = dict(_flatten(yaml_text.read(self.config)[0])) | values
         return {key: _shown(key, value) for key, value in values.items()}
 
 
-def tracked_runs(folder: RunFolder) -> Iterator[TrackedRun]:
+def tracked_runs(folder: RunFolder) -> list[TrackedRun]:
     """The folder's runs, parents before their children.
 
-    Runs in `earlier/` are included, as they may have steps left to send.
+    Runs in `earlier/` are included, as they may have steps left to send. What a damaged file
+    describes is left out: the command that needs that file names it.
     """
+    found: list[TrackedRun] = []
     for each in [*map(RunFolder, sorted(folder.earlier.glob("*"))), folder]:
-        yield from _run(each, folder.root.name, is_current=each is folder)
+        found += _run(each, folder.root.name, is_current=each is folder)
         for stage in ("sweep", "scale"):
-            yield from _study(each, stage, folder.root.name)
+            with contextlib.suppress(DamagedFile):
+                found += _study(each, stage, folder.root.name)
+    # Where `earlier/` holds a part of a run that is current again, the current one counts.
+    return list({run.id: run for run in found}.values())
 
 
 def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]:
-    state = read_json(folder.state)
+    state = read_memo(folder.state, _state, None)
     if not state or not folder.config.exists():
         return
-    provenance = read_json(folder.provenance, {})
-    facts = {key: provenance[key] for key in ("code", "packages") if key in provenance}
-    if provenance:
-        facts["model"] = {key: provenance["model"][key] for key in ("path", "revision")}
-        facts["data"] = {side: list(d["files"].values()) for side, d in provenance["data"].items()}
-        facts["segment"] = provenance["segments"][-1]
-    scores = found.scores if (found := read_scores(folder)) else []
+    facts, scores = read_memo(folder.provenance, _facts, dict[str, Any]()), []
+    with contextlib.suppress(DamagedFile):
+        scores = found.scores if (found := read_scores(folder)) else []
     abandoned = state["status"] == "stopped" or (state["status"] == "running" and not is_current)
     yield TrackedRun(
         id=state["id"],
@@ -77,7 +84,7 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]
         results={
             f"eval/{model}/{metric}": value
             for model in ("base", "trained")
-            for metric, value in read_json(folder.evaluation(model), {}).items()
+            for metric, value in read_memo(folder.evaluation(model), dict, dict[str, Any]()).items()
         }
         | {f"tasks/{m}/{s.task}/{s.metric}": getattr(s, m) for s in scores for m in MODELS}
         | {"perf/goodput": state.get("goodput")},
@@ -92,6 +99,21 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]
             folder.report,
         ),
     )
+
+
+def _state(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored["status"] not in ("running", "finished", "failed", "stopped"):
+        raise ValueError(stored["status"])
+    if not re.fullmatch(r"[\w-]+", stored["id"]):
+        raise ValueError(stored["id"])
+    return stored | {"steps": int(stored["steps"])}
+
+
+def _facts(provenance: dict[str, Any]) -> dict[str, Any]:
+    facts = {key: provenance[key] for key in ("code", "packages") if key in provenance}
+    facts["model"] = {key: provenance["model"][key] for key in ("path", "revision")}
+    facts["data"] = {side: list(d["files"].values()) for side, d in provenance["data"].items()}
+    return facts | {"segment": provenance["segments"][-1]}
 
 
 def _study(run: RunFolder, stage: str, name: str) -> Iterator[TrackedRun]:

@@ -167,9 +167,9 @@ def _records(path: Path, lines: list[bytes], needs: Sequence[str]) -> list[dict[
     needs = (*needs, "step") if path.name in _BY_STEP else needs
     records = []
     # Zeros may have replaced a line's end too, and so joined it to a whole line.
-    for line in (part for line in lines for part in line.split(b"\0") if part):
+    for text in (part for line in lines for part in line.split(b"\0") if part):
         with contextlib.suppress(ValueError):
-            if isinstance(record := json.loads(line.decode()), dict) and _has(record, needs):
+            if isinstance(record := json.loads(text.decode()), dict) and _has(record, needs):
                 records.append(record)
     return _in_order(records) if path.name in _BY_STEP else records
 

@@ -20,7 +20,7 @@ def resolve_source(key: str, source: Source, config: Config) -> tuple[Source, So
     try:
         if source.path not in demo.SOURCES and (named := dataset_info.find(source)):
             return _named(source, named, config)
-        return _resolve(source, splits, config.cache)
+        return _resolve(source, splits, config)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
 
@@ -34,23 +34,24 @@ def _named(source: Source, named: dataset_info.Named, config: Config) -> tuple[S
     place = named.place().model_copy(
         update=source.model_dump(include={"split", "revision"}, exclude_none=True)
     )
-    found, spec = _resolve(place, None, config.cache, in_folder="folder" in named.entry)
+    found, spec = _resolve(place, None, config, in_folder="folder" in named.entry)
     pinned = {"path": str(named.index), "name": named.name, "revision": found.revision}
     return source.model_copy(update=pinned), spec.model_copy(update=reading)
 
 
 def _resolve(
-    source: Source, splits: tuple[str, ...] | None, cache: Path, in_folder: bool = False
+    source: Source, splits: tuple[str, ...] | None, config: Config, in_folder: bool = False
 ) -> tuple[Source, SourceSpec]:
     """Without `splits`, all of a folder is read, and the training split of a hub data set."""
     spec = SourceSpec(name=source.path, files=[], columns=source.columns or {})
-    path = Path(source.path).expanduser()
+    path, cache = Path(source.path).expanduser(), config.cache
     if source.path in demo.SOURCES:
         found = local.Found(source.path, [demo.write(source.path, cache)])
     elif on_disk := local.find(path, splits, source.split):
         found = on_disk
     elif hub.is_hub_id(source.path) and not (kind_of(path) or dataset_info.names_beside(path)):
-        repository = hub.pin("dataset", source.path, source.revision, cache)
+        run = config.results_dir / config.name
+        repository = hub.pin("dataset", source.path, source.revision, cache, run)
         if in_folder:
             repository = repository.model_copy(update={"subsets": ()})
         names = split_files(repository, source, splits or ("train",))

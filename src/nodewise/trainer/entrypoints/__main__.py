@@ -1,5 +1,6 @@
 """`python -m nodewise.trainer.entrypoints [TASK]`: one rank runs the task in its mailbox."""
 
+import contextlib
 import faulthandler
 import importlib
 import logging
@@ -17,7 +18,7 @@ from nodewise.cluster.agent import mailbox
 from nodewise.core import entry_points
 from nodewise.core.garbage_collection import importing_for_good
 from nodewise.core.specs.tasks import Task, TrainTask
-from nodewise.errors import NodewiseError
+from nodewise.errors import explained
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 
@@ -39,11 +40,13 @@ def main() -> None:
             module = importlib.import_module(f"{entry_points.RANK}.{kind}")
         module.run(task)
     except BaseException as error:
-        mailbox.post("failure", failures.from_exception(error).model_dump_json())
-        if isinstance(error, NodewiseError):
-            print(f"error: {error}", file=sys.stderr)
+        if known := explained(error):
+            print(f"error: {known}", file=sys.stderr)
         else:
             traceback.print_exc()
+        # If the mailbox's own disk is full, the agent reports the last output.
+        with contextlib.suppress(OSError):
+            mailbox.post("failure", failures.from_exception(known or error).model_dump_json())
         status = 1
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,11 +1,14 @@
 """From a command's config files to the plan of what is left to do."""
 
+import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from nodewise.cluster.launchers.env import node_rank_from_env
-from nodewise.core.config import loader
+from nodewise.core import hub_revisions
+from nodewise.core.config import loader, yaml_text
 from nodewise.core.config.schema import Config
+from nodewise.core.storage.disk_space import require_space
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
@@ -20,7 +23,7 @@ def load_config(
     files: Sequence[Path], overrides: Sequence[str], goals: Collection[str] = ()
 ) -> Config:
     """Loads the user's config, or the demo's if no file at all is given."""
-    config = loader.load(files or [DEMO_CONFIG], overrides)
+    config = _where_it_lies(loader.load(files or [DEMO_CONFIG], overrides), files)
     best = RunFolder(config.results_dir / config.name).sweep.best
     sweeps = "sweep" in goals or ("train" in goals and config.parallel.auto)
     if sweeps and best.resolve() in [file.resolve() for file in files]:
@@ -29,6 +32,23 @@ def load_config(
             " command would then mean another run. Use a copy of it, or another name."
         )
     return config
+
+
+def _where_it_lies(config: Config, files: Sequence[Path]) -> Config:
+    """A run's own config.yaml names the folder that it was written in, which may have moved."""
+    named = config.results_dir / config.name
+    for file in files if not named.exists() else ():
+        here = RunFolder(file.resolve().parent)
+        if file.resolve() == here.config and here.state.exists():
+            stored = yaml_text.read(file)[0]
+            if (stored.get("results_dir"), stored.get("name")) == (str(named.parent), named.name):
+                place = {"results_dir": str(here.root.parent), "name": here.root.name}
+                return loader.with_values(config, place)
+    return config
+
+
+def require_space_for(plan: Plan) -> None:
+    require_space(plan.folder.root, Path(tempfile.gettempdir()))
 
 
 def plan_or_attach(
@@ -46,6 +66,9 @@ def plan_or_attach(
     plan = make_plan(config, goals, on_slurm, dry_run, with_tasks)
     if dry_run:
         return plan
+    if not all(map(plan.is_done, plan.final_stages(goals))):
+        require_space_for(plan)
+    hub_revisions.save(plan.folder.root)
     cluster = plan.run.config.cluster
     if cluster.launcher == "env" and (node_rank := node_rank_from_env(cluster)) and node_rank.rank:
         for goal in goals:
