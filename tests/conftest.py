@@ -1,12 +1,14 @@
 import functools
 import os
 import signal
+import subprocess
 
 import pytest
 
 from nodewise.analysis.tracking.sent import NO_TELEMETRY
 from nodewise.core.garbage_collection import importing_for_good
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
+from tests.support.needs import need
 
 silence_warnings()
 os.environ.update(NO_TELEMETRY, HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
@@ -72,3 +74,12 @@ def common(tmp_path_factory, tiny_model):
 def values(common, tmp_path):
     """Config keys for a tiny run, whose results go to a folder of this test's own."""
     return common | {"results_dir": tmp_path / "results"}
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=False)
+    need(mounted.returncode == 0, "root, to mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

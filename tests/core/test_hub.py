@@ -20,9 +20,10 @@ from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
 from nodewise.workflow import __main__
 from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.plan.make_plan import make_plan
+from nodewise.workflow.submit.resume import plan_or_attach
 from tests.support import runs, tiny
 
-COMMIT = "c" * 40
+COMMIT, LATER = "c" * 40, "d" * 40
 ROW = b'{"question": "q", "answer": "a"}\n'
 CARD = [
     {
@@ -37,6 +38,7 @@ CARD = [
 def hub(tiny_model, tmp_path, monkeypatch):
     parts = [f"{c}/{s}-0.jsonl" for c in ("main", "socratic") for s in ("train", "test")]
     repositories = {
+        "branches": {"main": COMMIT},
         "models/org/tiny": {file.name: file.read_bytes() for file in tiny_model("llama").iterdir()},
         "datasets/org/carded": dict.fromkeys([*parts, "main/train-1.jsonl"], ROW),
         "datasets/org/plain": dict.fromkeys(
@@ -47,12 +49,14 @@ def hub(tiny_model, tmp_path, monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path = urllib.parse.unquote(self.path).partition("?")[0].lstrip("/")
-            name, _, file = path.partition(f"/resolve/{COMMIT}/")
+            name, _, rest = path.partition("/resolve/")
+            commit, _, file = rest.partition("/")
             if path.startswith("api/"):
-                name = path.removeprefix("api/").partition("/revision/")[0]
+                name, _, revision = path.removeprefix("api/").partition("/revision/")
+                commit = repositories["branches"].get(revision, revision)
                 info = {
                     "id": name,
-                    "sha": COMMIT,
+                    "sha": commit,
                     "cardData": {"configs": CARD * ("carded" in name)},
                 }
                 info["siblings"] = [{"rfilename": file} for file in repositories.get(name, ())]
@@ -60,7 +64,7 @@ def hub(tiny_model, tmp_path, monkeypatch):
             else:
                 body = (repositories.get(name) or repositories.get(f"models/{name}", {})).get(file)
             self.send_response(404 if body is None else 200)
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
             self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
@@ -103,9 +107,55 @@ def test_a_model_and_a_data_set_are_pinned_fetched_and_then_need_no_hub(hub, val
     __main__.fetch(Job(plan, "fetch"))
 
     hub.clear()
+    hub["branches"] = {}
     run = runs.prepare(values | runs.layout(**keys) | {"cache_dir": tmp_path / "cache"})
     assert run.model.key == plan.run.model.key
     assert json.loads((run.train_data.entry / "summary.json").read_text())["rows"] == 2
+
+
+def _commits(run):
+    files = (*run.model.files, *run.train_data.tokenizer.files, *run.train_data.files)
+    return {file.hub.repo: file.hub.commit for file in files if file.hub}
+
+
+@pytest.mark.parametrize(("key", "is_released"), [("model.path", True), ("model.config", False)])
+def test_a_run_keeps_its_revisions_when_the_cache_is_deleted(
+    key, is_released, hub, values, tmp_path
+):
+    hub["models/org/words"] = hub["models/org/tiny"]
+    if key == "model.config":
+        model = _plan(values, tmp_path).run.model
+        weights = HuggingFaceWeights(model.source, model.architecture)
+        to_megatron(weights, model.architecture, tmp_path / "mcore")
+        values["model.path"] = tmp_path / "mcore"
+    values |= {key: "org/tiny", "model.tokenizer": "org/words", "data.train": "org/plain"}
+    values["cache_dir"] = tmp_path / "cache"
+
+    def plan(more, dry_run=False):
+        return plan_or_attach(runs.config_of(values | more), {"train"}, False, dry_run)
+
+    assert not plan({}, dry_run=True).folder.root.exists()
+    first, everything = plan({}), ("org/tiny", "org/words", "org/plain")
+    if is_released:
+        (first.folder.root / "revisions.json").unlink()
+        write_text(first.path, first.model_dump_json())
+    hub["branches"]["main"] = LATER
+    shutil.rmtree(values["cache_dir"])
+    assert _commits(plan({"name": "new"}).run) == dict.fromkeys(everything, LATER)
+    for dry_run in (True, False, False):
+        again = plan({}, dry_run)
+        assert _commits(again.run) == dict.fromkeys(everything, COMMIT)
+        assert again.marker("train") == first.marker("train")
+    assert _commits(plan({"name": "newer"}).run) == dict.fromkeys(everything, LATER)
+
+    named = {"data.train": {"path": "org/plain", "revision": LATER}}
+    assert _commits(plan(named).run)["org/plain"] == LATER
+    for pin in values["cache_dir"].rglob("pins/*"):
+        pin.write_bytes(bytes(9))
+    assert plan({}).marker("train") == first.marker("train")
+    (first.folder.root / "revisions.json").write_text('{"commits": {"x": "cc"}}')
+    with pytest.raises(UserError, match=r"revisions\.json is damaged"):
+        plan({})
 
 
 def test_bin_shards_are_fetched_only_where_there_are_no_safetensors(hub, values, tmp_path):

@@ -1,6 +1,5 @@
 import os
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from nodewise.trainer.model.megatron.checkpoint import sharded_weights
 from nodewise.trainer.model.megatron.optimizer_shards import boxes
 from nodewise.trainer.trainer import Trainer
 from tests.support import runs
-from tests.support.needs import need
 from tests.support.ranks import RanksFailed, on_ranks
 from tests.support.runs import layout
 
@@ -102,15 +100,6 @@ def test_checkpoints_of_jobs_that_were_cut_short_do_not_pile_up(values, tmp_path
         task = runs.prepare_run(run).task.model_copy(update={"evaluate": []})
         on_ranks(1, _train_until_asked_to_save, task, tmp_path)
     assert folders.saved_steps(run.folder / "train" / "checkpoints") == [2, 3]
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=False)
-    need(mounted.returncode == 0, "root, to mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_a_full_disk_is_named_and_loses_nothing_that_was_saved(values, small_disk):

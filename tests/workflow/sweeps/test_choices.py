@@ -6,7 +6,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import optuna
 import pytest
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from nodewise.analysis.estimate.calibration import scenario_of
 from nodewise.analysis.estimate.layouts import predict
@@ -76,6 +78,26 @@ def test_a_restarted_seeded_study_proposes_new_points(scripted):
         _sweep(plan(keys | {"sweep.trials": count}))
     assert len({config.train.lr for config in launched}) == len(launched) == 6
     assert {config.train.micro_batch_size for config in launched} <= {1, 2, 4, 8}
+
+
+@pytest.mark.parametrize("at", [0, 900, -40, None])
+def test_a_damaged_or_lost_journal_is_made_anew_from_the_trials(at, scripted):
+    plan, launched = scripted()
+    keys = {"sweep.space": RATES | {MICRO: [1, 2]}, "sweep.objective": "train/loss"}
+    _sweep(first := plan(keys | {"sweep.trials": 3}))
+    journal = first.folder.sweep.journal
+    content = bytearray(journal.read_bytes())
+    journal.unlink()
+    if at is not None:
+        content[at : at + 40 or None] = bytes(40)
+        journal.write_bytes(content)
+    _, trials = _sweep(plan(keys | {"sweep.trials": 5}))
+    assert len({config.train.lr for config in launched}) == len(launched) == 5
+    told = optuna.load_study(
+        study_name=None, storage=JournalStorage(JournalFileBackend(str(journal)))
+    )
+    assert [told.trials[t.asked].value for t in trials[:4]] == [t.value for t in trials[:4]]
+    assert len([*journal.parent.glob("*.damaged-*")]) == (at is not None)
 
 
 def test_a_slow_trial_is_pruned_and_a_lucky_one_does_not_win(scripted):

@@ -105,7 +105,7 @@ def main(folder: RunFolder, store: TrackingStore) -> int:
     while True:
         closed = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
         try:
-            send_unsent(folder, store, checks or closed)
+            send_unsent(folder, store, checks)
             last_error, checks = "", False
         except Exception as error:
             if last_error != type(error).__name__:

@@ -54,10 +54,10 @@ class SqliteStore:
         return None
 
     def needs_repair(self) -> bool:
-        with contextlib.suppress(OSError):
-            if self.is_missing() or self.unfilled.exists() or self.is_corrupt():
-                return True
-        return bool(self._left_behind())
+        with contextlib.suppress(OSError, sqlite3.Error):
+            is_unusable = self.is_missing() or self.unfilled.exists() or self.is_corrupt()
+            return is_unusable or bool(self._left_behind())
+        return False
 
     def replace(self, create: Callable[[Path], None]) -> Path | None:
         """Has `create` make a new file. Returns where the old one is kept, if there was one."""
@@ -117,16 +117,15 @@ class SqliteStore:
 
     def _left_behind(self) -> list[tuple[int, str]]:
         """Our experiments that still look for their artifacts where this file used to lie."""
-        try:
-            rows = self._query(
-                "SELECT experiment_id, artifact_location, run_uuid FROM experiments"
-                " JOIN runs USING (experiment_id) JOIN tags USING (run_uuid)"
-                " WHERE key = ? AND artifact_location LIKE 'file://%/mlartifacts'"
-                " AND artifact_location != ?",
-                (ID_TAG, self.artifacts.as_uri()),
-            )
-        except (sqlite3.Error, UnicodeDecodeError):
+        if not self._query("SELECT name FROM sqlite_master WHERE name = 'experiments'"):
             return []
+        rows = self._query(
+            "SELECT experiment_id, artifact_location, run_uuid FROM experiments"
+            " JOIN runs USING (experiment_id) JOIN tags USING (run_uuid)"
+            " WHERE key = ? AND artifact_location LIKE 'file://%/mlartifacts'"
+            " AND artifact_location != ?",
+            (ID_TAG, self.artifacts.as_uri()),
+        )
         found = set()
         for experiment, uri, run_id in rows:
             old = Path(unquote(urlparse(uri).path))

@@ -147,7 +147,7 @@ def cut_back(path: Path, step: int) -> list[str]:
     records, notes = _records(path, lines, ("step",)), []
     is_zeroed = b"\0" in content
     whole = [r for r in records if _has(r, _in_every_line(records))]
-    if damaged := max(len(lines) - len(whole) + (b"\0" in unfinished), is_zeroed):
+    if damaged := max(len(lines) - len(whole) + (b"\0" in unfinished), int(is_zeroed)):
         kept = path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:4]}")
         link_or_copy(path, kept)
         notes.append(
