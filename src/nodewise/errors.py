@@ -48,11 +48,16 @@ def says_disk_is_full(error: BaseException) -> bool:
     return re.search(r"No space left on device|[Dd]isk quota exceeded", str(error)) is not None
 
 
+def file_written(error: BaseException) -> str | None:
+    """The error of a copy or a link names its source first."""
+    return getattr(error, "filename2", None) or getattr(error, "filename", None)
+
+
 def explained(error: BaseException) -> NodewiseError | None:
     """The error as the user should see it, or None if it needs its traceback."""
     if isinstance(error, NodewiseError):
         return error
-    return DiskFull(getattr(error, "filename", None)) if says_disk_is_full(error) else None
+    return DiskFull(file_written(error)) if says_disk_is_full(error) else None
 
 
 @contextlib.contextmanager

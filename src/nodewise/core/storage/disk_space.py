@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from nodewise.errors import DiskFull, NodewiseError, says_disk_is_full
+from nodewise.errors import DiskFull, NodewiseError, file_written, says_disk_is_full
 
 # torch's writer may report a full disk as no more than a wrong position in a file.
 _TORCH_WRITER = re.compile(r"unexpected pos|file write failed")
@@ -29,7 +29,7 @@ def naming_full_disk(folder: Path) -> Iterator[None]:
     # torch's CheckpointException is no Exception.
     except BaseException as error:
         if says_disk_is_full(error):
-            raise DiskFull(getattr(error, "filename", None) or folder) from error
+            raise DiskFull(file_written(error) or folder) from error
         if _TORCH_WRITER.search(str(error)) or _has_no_free_block(folder):
             raise DiskFull(folder) from error
         raise
