@@ -30,7 +30,10 @@ def test_a_disk_that_is_full_at_the_start_is_named(values, small_disk, tmp_path)
 
 def test_a_copy_names_the_disk_that_it_writes_to(small_disk):
     _fill(small_disk)
-    with pytest.raises(DiskFull, match=f"mounted at {small_disk}"), staged_folder(small_disk / "a") as new:
+    with (
+        pytest.raises(DiskFull, match=f"mounted at {small_disk}"),
+        staged_folder(small_disk / "a") as new,
+    ):
         shutil.copyfile(__file__, new / "copy")
 
 

@@ -32,4 +32,5 @@ def serve(files: Sequence[Path], overrides: Sequence[str], port: int) -> None:
     command += ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     # MLflow's background jobs serve other features, and cost a login node a dozen processes.
     quiet = NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, command, os.environ | quiet | (NO_POOL if store.database else {}))
+    pooling = NO_POOL if store.database else {}
+    os.execve(sys.executable, command, os.environ | quiet | pooling)

@@ -13,6 +13,7 @@ from nodewise.analysis.study_records import Study, Trial
 from nodewise.analysis.tracking import mlflow_client, repair, sqlite_store
 from nodewise.analysis.tracking.follower import send_unsent
 from nodewise.analysis.tracking.sent import SentLog, TrackingStore, default_uri
+from nodewise.cli import ui
 from nodewise.core.storage.files import write_json, write_lines, write_text
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError
@@ -204,6 +205,20 @@ def test_a_moved_results_folder_keeps_its_runs_and_their_artifacts(how, results,
     assert sorted(report.read_text() for report in reports) == ["b", "c", "later"]
     assert len([*store.sqlite.artifacts.glob("*/artifacts/report.html")]) == 3
     assert results.exists() == (how == "copied")
+
+
+@pytest.mark.slow
+def test_the_ui_repairs_a_moved_store_though_its_config_names_no_run(
+    results, tmp_path, monkeypatch
+):
+    send_unsent(_made(results / "a", "a", {1: 3.0}), _store(results))
+    ((run_id, _),) = _held(_store(results)).items()
+    new, served = results.rename(tmp_path / "new"), []
+    monkeypatch.setattr(ui.os, "execve", lambda _, command, env: served.extend(command))
+    ui.serve([], [f"results_dir={new}"], 5000)
+    assert _store(new).uri in served
+    assert MlflowClient(_store(new).uri).get_run(run_id).info.artifact_uri.startswith(new.as_uri())
+    assert [path.name for path in new.glob("*/.nodewise")] == [".nodewise"]
 
 
 def test_a_run_that_comes_back_from_earlier_continues_its_own(results):

@@ -110,7 +110,7 @@ def _state(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _facts(provenance: dict[str, Any]) -> dict[str, Any]:
-    facts = {key: provenance[key] for key in ("code", "packages") if key in provenance}
+    facts: dict[str, Any] = {k: provenance[k] for k in ("code", "packages") if k in provenance}
     facts["model"] = {key: provenance["model"][key] for key in ("path", "revision")}
     facts["data"] = {side: list(d["files"].values()) for side, d in provenance["data"].items()}
     return facts | {"segment": provenance["segments"][-1]}
