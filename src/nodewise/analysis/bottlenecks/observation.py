@@ -12,7 +12,7 @@ from nodewise.analysis.estimate.hardware import LinkReport
 from nodewise.analysis.estimate.run_setup import UNTIMED_STEPS, read_setup
 from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.core.config.schema import KEYS
-from nodewise.core.storage.files import read_json
+from nodewise.core.storage.files import read_memo
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.engines.logs.console_log import PAUSES
 from nodewise.engines.logs.read import read_log
@@ -90,10 +90,13 @@ def observe_run(folder: RunFolder, name: str | None = None) -> Observation:
     setup = read_setup(folder)
     if setup is None or not (steps := setup.timed_steps(folder, 2**24)):
         raise UserError(f"{folder.root} has not finished a step, so there is nothing to explain.")
-    starts = [a["after_step"] for a in read_json(folder.attempts, {}).get("attempts", ())]
+    starts = read_memo(folder.attempts, lambda log: [a["after_step"] for a in log["attempts"]], ())
     cold = {start + 1 + n for start in {*starts, setup.after_step} for n in range(UNTIMED_STEPS)}
     warm = [step for step in steps if step["step"] not in cold]
-    link_report, config = read_json(folder.links), setup.config
+    link_report, config = (
+        read_memo(folder.links, lambda x: x if x["ranks"] else None, None),
+        setup.config,
+    )
     devices = config.cluster.world_size
     # `doctor` may have measured other nodes since.
     link_report = link_report if link_report and len(link_report["ranks"]) == devices else None

@@ -91,7 +91,7 @@ def _errors(scenario: Scenario, run: _Earlier) -> dict[str, float]:
     """Measured over predicted. Waiting is left out, so a straggler or a bad link spoils nothing."""
 
     def median(key: str) -> float:
-        return statistics.median(step[key] for step in run.steps)
+        return statistics.median(step[key] for step in run.steps if key in step)
 
     predicted = predict(scenario)
     seconds = predicted.seconds
@@ -112,7 +112,7 @@ def _memory_error(scenario: Scenario, predicted: Prediction, run: _Earlier) -> f
     if scenario.config.eval_tokens:
         return None
     if not may_record_graphs(scenario, predicted.layout):
-        return float(statistics.median(step[PEAK] for step in run.steps) / memory.total)
+        return float(statistics.median(s[PEAK] for s in run.steps if PEAK in s) / memory.total)
     # So do CUDA graphs, from the second step on. The first stands for all only if all are alike.
     if scenario.is_even and run.setup and (peak := run.setup.first_peak(run.folder)):
         return peak / (memory.total - memory.parts.get("graphs", 0))

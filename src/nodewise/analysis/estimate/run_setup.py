@@ -13,7 +13,7 @@ from nodewise.core.config.methods.base import RowKind
 from nodewise.core.config.schema import TRAINING_SECTIONS, Config
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.specs.run import RunSpec
-from nodewise.core.storage.files import last_lines, read_json, write_json
+from nodewise.core.storage.files import last_lines, read_memo, write_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.samples import IGNORE, Samples
 
@@ -42,7 +42,8 @@ class Setup(BaseModel):
 
     def timed_steps(self, folder: RunFolder, window: int = 2**20) -> list[dict[str, Any]]:
         """The latest, and without the warm-up unless there are no others."""
-        steps = [s for s in last_lines(folder.metrics, window) if s["step"] > self.after_step]
+        lines = last_lines(folder.metrics, window, needs=["timing_s/step"])
+        steps = [s for s in lines if s["step"] > self.after_step]
         return [s for s in steps if s["step"] > self.after_step + UNTIMED_STEPS] or steps[-1:]
 
     def first_peak(self, folder: RunFolder) -> float | None:
@@ -56,16 +57,17 @@ class Setup(BaseModel):
 
     def lengths_in(self, steps: list[dict[str, Any]]) -> Lengths:
         """With the answers that the model gave in these steps."""
+        keys = ("rollout/length", "rollout/max_length")
+        steps = [step for step in steps if step.keys() >= {*keys}]
         if not self.config.rollouts or not steps:
             return self.lengths
-        keys = ("rollout/length", "rollout/max_length")
         mean, longest = (statistics.fmean(step[key] for step in steps) for key in keys)
         return replace(self.lengths, answer=mean, longest_answer=longest)
 
 
 def read_setup(folder: RunFolder) -> Setup | None:
-    stored = read_json(folder.setup)
-    return Setup.model_validate(stored) if stored and stored["format_version"] == 1 else None
+    setup = read_memo(folder.setup, Setup.model_validate, None)
+    return setup if setup and setup.format_version == 1 else None
 
 
 def record_setup(run: RunSpec, done: int) -> None:

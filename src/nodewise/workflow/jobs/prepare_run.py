@@ -9,7 +9,7 @@ from nodewise.core.rollbacks import Rollbacks
 from nodewise.core.specs.run import Origin, RunSpec
 from nodewise.core.specs.tasks import RECENT_STEPS, TrainTask
 from nodewise.core.specs.validations import Validations
-from nodewise.core.storage.files import link_or_copy, read_lines, staged_folder, write_lines
+from nodewise.core.storage.files import cut_back, link_or_copy, read_lines, staged_folder
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
@@ -59,7 +59,7 @@ def prepare_run(run: RunSpec) -> PreparedRun:
         done = _take_over(folder, run.origin)
 
     lines = [line for line in lines if line["step"] <= done]
-    _cut_back_to(done, folder, run, lines)
+    notes += _cut_back_to(done, folder, run)
     task = TrainTask(
         run=run,
         steps=state.steps,
@@ -180,15 +180,13 @@ def _take_over(folder: RunFolder, origin: Origin) -> int:
     return origin.step
 
 
-def _cut_back_to(done: int, folder: RunFolder, run: RunSpec, lines: list[dict[str, Any]]) -> None:
+def _cut_back_to(done: int, folder: RunFolder, run: RunSpec) -> list[str]:
     if saved := folders.last_whole_step(folder.checkpoints):
         folders.point_tracker(folder.checkpoints, saved)
     else:
         (folder.checkpoints / folders.TRACKER).unlink(missing_ok=True)
-    write_lines(folder.metrics, lines)
-    if run.config.rollouts:
-        answers = read_lines(folder.completions)
-        write_lines(folder.completions, [line for line in answers if line["step"] <= done])
+    files = [folder.metrics, *([folder.completions] if run.config.rollouts else [])]
+    return [note for path in files for note in cut_back(path, done)]
 
 
 def _recent(run: RunSpec, lines: list[dict[str, Any]]) -> list[dict[str, float]]:

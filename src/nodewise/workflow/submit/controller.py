@@ -15,6 +15,7 @@ from nodewise.analysis.tracking.sent import TrackingStore
 from nodewise.cluster.preflight.report import doctor_report
 from nodewise.cluster.slurm.resources import Resources
 from nodewise.core.garbage_collection import collect_rarely
+from nodewise.core.storage.disk_space import require_space
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.lock import locked
 from nodewise.errors import NodewiseError, UserError, exit_on_error
@@ -187,7 +188,8 @@ class Controller:
 
     def succeed(self) -> None:
         self._exit_stack.close()
-        self._print_results()
+        with exit_on_error():
+            self._print_results()
 
     def fail(self, snakemake_log: Any) -> None:
         self._exit_stack.close()
@@ -195,6 +197,7 @@ class Controller:
         with exit_on_error():
             if error := reported_error(self.plan.submission):
                 raise error
+            require_space(self.plan.folder.root, self.plan.run.config.cache)
             if stop_request(self.plan.submission):
                 raise NodewiseError(
                     "stopped as asked, and no job is left. The same command carries on."

@@ -4,6 +4,7 @@ import csv
 import sys
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from nodewise.analysis.lm_eval_scores import read_scores
 from nodewise.analysis.report.outcome import outcome_notes
@@ -15,7 +16,7 @@ from nodewise.analysis.report.text import table
 from nodewise.core.config import loader
 from nodewise.core.config.schema import KEYS, effect_of
 from nodewise.core.config.secrets import Secrets
-from nodewise.core.storage.files import read_json
+from nodewise.core.storage.files import read_stored
 from nodewise.engines.registry import check_layout, command_of
 from nodewise.workflow.plan.checks import input_warnings, run_warnings
 from nodewise.workflow.plan.identity import read_state
@@ -58,13 +59,16 @@ def say_what_is_set_aside(plan: Plan, goals: Collection[str]) -> None:
             print(line, file=sys.stderr)
 
 
-def run_summary(plan: Plan) -> str:
-    metrics, state = read_json(plan.folder.eval_metrics), read_state(plan.folder)
+def _evaluated(metrics: dict[str, Any]) -> list[str]:
     if reason := metrics.get("not_evaluated"):
-        evaluated = [f"\nThe model was not evaluated: {reason}."]
-    else:
-        heading = f"\nOn {metrics['trained']['samples']} validation samples:"
-        evaluated = [heading, *table(evaluation_rows(metrics))]
+        return [f"\nThe model was not evaluated: {reason}."]
+    heading = f"\nOn {metrics['trained']['samples']} validation samples:"
+    return [heading, *table(evaluation_rows(metrics))]
+
+
+def run_summary(plan: Plan) -> str:
+    evaluated = read_stored(plan.folder.eval_metrics, _evaluated, list[str]())
+    state = read_state(plan.folder)
     if plan.harness and (scores := read_scores(plan.folder)):
         main = top_level_scores(scores)
         evaluated += ["", *score_conditions(scores), *(table(score_rows(main)) if main else ())]

@@ -14,12 +14,12 @@ from optuna.distributions import (
     IntDistribution,
 )
 from optuna.exceptions import ExperimentalWarning
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
-from nodewise.analysis.study_records import INTERRUPTED, Point, Study, Trial, maximises
+from nodewise.analysis.study_records import INTERRUPTED, Point, Study, Trial
 from nodewise.core.config.sections.studies import Range
 from nodewise.workflow.plan.sweep_space import SweepSpec, is_whole_number
+from nodewise.workflow.sweeps.journal import open_journal
 
 _RANDOM_TRIALS = 5
 # How often to ask the sampler, by whether the space is finite. After that we take a valid point
@@ -39,15 +39,7 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._sweep = sweep
         self._distributions = {key: _distribution(key, v) for key, v in sweep.space.items()}
-        # Optuna's own lock outlives a kill, and the caller holds ours.
-        Path(f"{journal}.lock").unlink(missing_ok=True)
-        backend = JournalFileBackend(str(journal), JournalFileOpenLock(str(journal)))
-        self._study = optuna.create_study(
-            storage=JournalStorage(backend),
-            study_name="nodewise",
-            directions=["maximize" if maximises(name) else "minimize" for name in study.objectives],
-            load_if_exists=True,
-        )
+        self._study = open_journal(journal, study, trials, self._distributions)
         self._sync_study(study, {trial.asked: trial for trial in trials})
         with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
             self._study.sampler = optuna.samplers.TPESampler(

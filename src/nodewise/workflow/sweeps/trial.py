@@ -115,7 +115,8 @@ class TrialRun:
 
         def prune() -> None:
             # The fastest step decides, since recording a CUDA graph can slow any one step.
-            speeds = [line["perf/tokens_per_s"] for line in last_lines(own.metrics)]
+            lines = last_lines(own.metrics, needs=["perf/tokens_per_s"])
+            speeds = [line["perf/tokens_per_s"] for line in lines]
             if UNTIMED_STEPS < len(speeds) < steps and max(speeds) < floor:
                 raise _TooSlow
 
@@ -197,7 +198,7 @@ class TrialRun:
 
     def _require_steps(self, own: RunFolder, steps: int) -> None:
         """Ranks that were asked to stop end without an error, and before their last step."""
-        if len(read_lines(own.metrics)) < steps:
+        if not any(line["step"] >= steps for line in read_lines(own.metrics)):
             raise self._job.interruption()
 
     def _read_values(self, own: RunFolder, objectives: list[str]) -> None:
@@ -205,7 +206,7 @@ class TrialRun:
         trial.memory_gb = round(max(s.get("perf/max_memory_allocated_gb", 0) for s in steps), 2)
         for name in objectives:
             if name == "throughput":
-                timed = steps[UNTIMED_STEPS:] or steps[-1:]
+                timed = [s for s in steps[UNTIMED_STEPS:] if "perf/tokens_per_s" in s] or steps[-1:]
                 trial.measurements.append(statistics.median(s["perf/tokens_per_s"] for s in timed))
                 value = statistics.fmean(trial.measurements)
             elif name.startswith("eval/"):
