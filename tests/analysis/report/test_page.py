@@ -3,7 +3,7 @@
 import pytest
 
 from nodewise.analysis.report.page import write_report
-from nodewise.core.storage.files import read_json, write_json, write_lines
+from nodewise.core.storage.files import read_json, write_json, write_text
 from tests.support import browser, made_runs
 from tests.support.made_runs import made_run
 
@@ -37,7 +37,7 @@ def test_a_long_run_makes_no_larger_a_page(tmp_path):
 
 
 def test_a_report_that_cannot_be_made_is_a_warning(tmp_path):
-    write_lines((folder := _run(tmp_path)).metrics, [{"step": 3}])
+    write_text((folder := _run(tmp_path)).eval_metrics, "{")
     assert "could not be written" in write_report(folder)
 
 
