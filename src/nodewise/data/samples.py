@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nodewise.core.config.methods.base import RowKind
 from nodewise.data.indexed_dataset import IndexedReader
+from nodewise.data.origins import read_origins
 from nodewise.data.summary import read_summary
 
 IGNORE = -1
@@ -54,16 +55,29 @@ class Samples:
 
     def __getitem__(self, number: int) -> Sample:
         if self._masks is None:
-            source, length = bisect.bisect(self._firsts, number) - 1, self.summary.max_length
-            tokens = self._tokens.flat[self._edges[source] : self._edges[source + 1]]
-            start = (number - self._firsts[source]) * length
-            window = tokens[start : start + length + 1].astype(np.int64)
+            window = self._tokens.flat[self._window(number)].astype(np.int64)
             return Sample(window[:-1], window[1:])
         mask = self._masks[number]
         # Whatever follows the last target cannot affect the loss.
         end = int(mask.nonzero()[0].max(initial=1)) + 1
         ids = self._tokens[number][:end].astype(np.int64)
         return Sample(ids[:-1], np.where(mask[1:end], ids[1:], IGNORE))
+
+    def _window(self, number: int) -> slice:
+        source, length = bisect.bisect(self._firsts, number) - 1, self.summary.max_length
+        start = self._edges[source] + (number - self._firsts[source]) * length
+        return slice(start, min(start + length + 1, self._edges[source + 1]))
+
+    def origins(self, number: int) -> list[str]:
+        """The rows that a sample was made from, such as `chats.jsonl:17`."""
+        first = last = number
+        if self._masks is None:
+            window, size = self._window(number), self._tokens.flat.itemsize
+            first, last = (
+                bisect.bisect(self._tokens.offsets, token * size) - 1
+                for token in (window.start, window.stop - 1)
+            )
+        return read_origins(self._entry, range(first, last + 1)) or [f"sample {number}"]
 
     def question(self, number: int) -> Question:
         """Of a row that is a prompt. Any tokens after it are the reference, for the loss."""

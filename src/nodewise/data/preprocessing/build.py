@@ -1,4 +1,4 @@
-"""Fills a cache entry: `tokens` and `mask` data sets, answers and a summary."""
+"""Fills a cache entry: `tokens` and `mask` data sets, answers, origins and a summary."""
 
 import contextlib
 import dataclasses
@@ -16,6 +16,7 @@ from nodewise.core.specs.data import DataSpec
 from nodewise.core.storage.files import copy_files, write_json
 from nodewise.data import summary
 from nodewise.data.indexed_dataset import IndexedWriter
+from nodewise.data.origins import OriginWriter
 from nodewise.data.preprocessing.selection import selected
 from nodewise.data.preprocessing.tokenize_rows import Encoder, Example
 from nodewise.data.rows import Chat, Row, Text
@@ -28,16 +29,19 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 2**22
 def preprocess(spec: DataSpec, folder: Path) -> summary.DataSummary:
     parts, encoder = selected(spec), Encoder(spec)
     found = encoder.found
+    origins = OriginWriter([path for source in spec.sources for path in source.paths])
     with _writing(spec.row_kind, folder, encoder.dtype) as write, ThreadPoolExecutor(1) as thread:
         for number, rows in enumerate(parts):
             rows_before, size_before = found.rows, found.size
             encoder.start_document()
             for example in _examples(encoder, rows, thread):
                 write(example)
+                origins.add(example.where)
             if spec.weights:
                 found.sources.append(found.size - size_before)
             if found.source_samples[-1] < 1:
                 raise _nothing_to_learn(spec, number, found.rows - rows_before, encoder)
+    origins.save(folder)
     names = [file.path.name for file in spec.tokenizer.files]
     copy_files(names, spec.tokenizer.folder, folder / summary.TOKENIZER)
     write_json(folder / summary.FILE, dataclasses.asdict(encoder.finish()))

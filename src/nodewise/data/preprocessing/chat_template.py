@@ -28,6 +28,7 @@ _PROBE_CHAT = Chat(
 
 
 class Rendered(NamedTuple):
+    where: str
     text: str
     # The characters of each assistant turn, its end token included.
     spans: list[tuple[int, int]]
@@ -46,7 +47,7 @@ class ChatTemplate:
         self._dialect = Dialect(lambda chat: self._apply(chat, chat.messages))
 
     def render(self, given: Chat) -> Rendered:
-        chat, (text, spans, flaws) = self._whole(given, prompt=False)
+        chat, (_, text, spans, flaws) = self._whole(given, prompt=False)
         for turn, message in enumerate(chat.messages):
             if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
@@ -56,7 +57,7 @@ class ChatTemplate:
                 raise _unclear(chat)
             spans.append((start, end))
             flaws.update(_flaws_of(message, text[start:end]))
-        return Rendered(text, spans, flaws)
+        return Rendered(chat.where, text, spans, flaws)
 
     def render_prompt(self, chat: Chat) -> Rendered:
         return self._whole(chat, prompt=True)[1]
@@ -76,7 +77,7 @@ class ChatTemplate:
             flaws.add("lost_text")
         if not all(m["content"].strip() for m in chat.messages if m["role"] == "user"):
             flaws.add("empty_questions")
-        return chat, Rendered(text, [], flaws)
+        return chat, Rendered(chat.where, text, [], flaws)
 
     def _apply(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         options = {"tools": chat.tools, "add_generation_prompt": prompt, **_FIXED_DATE}

@@ -52,7 +52,15 @@ def _streams(spec: DataSpec, source: SourceSpec) -> list[Iterator[Row]]:
 
 
 def _records(paths: list[Path]) -> Iterator[RawRecord]:
-    return itertools.chain.from_iterable(map(read_records, paths))
+    for path in paths:
+        line, count = "", 0
+        for record in read_records(path):
+            line, count = record.where, count + 1 if record.where == line else 1
+            # A JSON array may have all its rows on one line.
+            if count > 1 and isinstance(record.value, dict):
+                yield record._replace(where=f"{line}, row {count}")
+            else:
+                yield record
 
 
 def _drawn(paths: list[Path], samples: int) -> Iterator[RawRecord]:

@@ -28,9 +28,12 @@ class Example(NamedTuple):
     answer: tuple[int, str] | None = None
     # Of a prompt, what rewards get.
     columns: Mapping[str, Any] | None = None
+    # The file and line of its row.
+    where: str = ""
 
 
 class _Prompt(NamedTuple):
+    where: str
     text: str
     columns: Mapping[str, Any]
 
@@ -83,7 +86,7 @@ class Encoder:
         rendered = self._template.render_prompt(row) if is_prompt else self._template.render(row)
         for name in rendered.flaws:
             setattr(self.found, name, getattr(self.found, name) + 1)
-        return _Prompt(rendered.text, row.columns) if is_prompt else rendered
+        return _Prompt(row.where, rendered.text, row.columns) if is_prompt else rendered
 
     def tokenise(self, parts: list[_Part]) -> _Tokenised:
         texts = [part.text for part in parts if not isinstance(part, Tokens)]
@@ -106,7 +109,7 @@ class Encoder:
                 self.found.kept += 1
                 self.found.tokens += len(example.ids)
                 self.found.largest_id = max(self.found.largest_id, int(example.ids.max(initial=0)))
-                yield example
+                yield example._replace(where=part.where)
 
     def finish(self) -> DataSummary:
         stops = [self._eos]
