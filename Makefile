@@ -1,13 +1,13 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-slow test-engines bytecode lint setup lock
+.PHONY: demo test test-oldest test-slow test-engines bytecode lint setup lock
 
 demo: setup
 	@$(BIN)/nodewise run
 
 # The tests start hundreds of processes, and each would compile what it imports.
-test test-slow test-engines: export PYTHONDONTWRITEBYTECODE :=
+test test-oldest test-slow test-engines: export PYTHONDONTWRITEBYTECODE :=
 # Every core has a worker, so a library's idle threads must not spin on it.
 test: export OMP_NUM_THREADS := 1
 test: export OMP_WAIT_POLICY := passive
@@ -15,6 +15,21 @@ test: export OMP_WAIT_POLICY := passive
 # tests/conftest.py forms the groups, and orders them.
 test: bytecode
 	$(BIN)/pytest -m "not slow and not engines" -n 2 --dist loadgroup --no-loadscope-reorder
+
+# The lock has the newest transformers that pyproject.toml allows. This has the oldest.
+OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+test-oldest: export PYTHONPATH := $(CURDIR)/.venv/oldest
+test-oldest: .venv/oldest/installed bytecode
+	$(BIN)/python -c 'import transformers as t; assert t.__version__.startswith("$(OLDEST).")'
+	$(BIN)/pytest $(addprefix tests/data/test_,$(addsuffix .py,all_templates templates turns \
+		preprocess preview prompts rows))
+
+# All else comes from the environment behind it.
+.venv/oldest/installed: envs/oldest.txt | setup
+	rm -rf $(@D)
+	UV_SYSTEM_CERTS=true .venv/uv/bin/uv pip install --quiet --python .venv --target $(@D) \
+		--no-deps --requirement envs/oldest.txt
+	@touch $@
 
 test-slow: bytecode
 	$(BIN)/pytest -m slow

@@ -24,6 +24,10 @@ class Chat(NamedTuple):
     unused: Set[str] = frozenset()
     # In GRPO the messages are the prompt alone, and these are what rewards get.
     columns: Mapping[str, Any] = MappingProxyType({})
+    # In GRPO, the start of the answer, which the model continues.
+    prefill: str = ""
+    # The counts of `DataSummary` that this chat adds to, for how it was read.
+    flaws: Set[str] = frozenset()
 
 
 class Text(NamedTuple):

@@ -20,6 +20,8 @@ class DataSummary:
     method: MethodName
     max_length: int
     format_version: int = 1
+    # The version of the code that made the tokens.
+    tokenising: int = 1
     rows: int = 0
     kept: int = 0
     truncated: int = 0
@@ -27,6 +29,11 @@ class DataSummary:
     dropped_long: int = 0
     lost_reasoning: int = 0
     lost_text: int = 0
+    lost_system: int = 0
+    late_system: int = 0
+    lost_characters: int = 0
+    prefills: int = 0
+    dropped_answers: int = 0
     rewritten_tools: int = 0
     empty_questions: int = 0
     empty_answers: int = 0
@@ -36,6 +43,9 @@ class DataSummary:
     # Of prompts, every field that some row has.
     columns: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
+    unused_template_args: list[str] = field(default_factory=list)
+    # The first few of the characters that the tokenizer loses.
+    characters_lost: list[str] = field(default_factory=list)
     tokens: int = 0
     largest_id: int = 0
     # The ids that end an answer.
@@ -71,6 +81,15 @@ class DataSummary:
             "were dropped, with a prompt longer than data.max_length": self.dropped_long,
             "have reasoning that the chat template leaves out": self.lost_reasoning,
             "have text that the chat template leaves out": self.lost_text,
+            "have a system prompt that the chat template leaves out": self.lost_system,
+            "train their earlier answers without the system prompt, which the chat template writes"
+            " only before the last": self.late_system,
+            "have characters that the tokenizer drops or does not know, such as"
+            f" {', '.join(map(repr, self.characters_lost))}": self.lost_characters,
+            "end with a started answer, which the model continues; rewards see only what it"
+            " adds": self.prefills,
+            "end with an answer that is left out of the prompt; if the model is to continue it,"
+            ' give that turn "prefix": true': self.dropped_answers,
             "use tools in a way that the chat template cannot write, and were rewritten; see"
             " nodewise preview": self.rewritten_tools,
             "have an empty question": self.empty_questions,
@@ -81,6 +100,8 @@ class DataSummary:
         found = [f"{n:,} of {self.rows:,} rows {what}" for what, n in counts.items() if n]
         if self.unused_columns:
             found.append(f"the model does not see the columns {', '.join(self.unused_columns)}")
+        if names := ", ".join(self.unused_template_args):
+            found.append(f"data.template_args has {names}, which the chat template does not read")
         return found
 
 

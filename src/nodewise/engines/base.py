@@ -143,7 +143,10 @@ class Engine:
             yield "engine.args", f"engine.args: {trap}"
         known = self.keys(method)
         for key in filter(is_about_training, KEYS):
-            if key not in known and not config.is_idle(key) and _is_changed(config, key):
+            # Unless it is told to, no trainer holds rows out.
+            is_usual = key == "data.valid_share" and not (config.value(key) or split_off(config))
+            is_ignored = key not in known and not config.is_idle(key) and not is_usual
+            if is_ignored and _is_changed(config, key):
                 text = (
                     f"{key} has no counterpart in the {self.name} engine. Leave it out, and give"
                     f" {self.package}'s own argument under engine.args."

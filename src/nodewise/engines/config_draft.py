@@ -1,10 +1,12 @@
 """A config in the making, with the fate of each of the trainer's arguments."""
 
 import fnmatch
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.config import yaml_text
 from nodewise.core.config.finding import Finding, Severity
 from nodewise.core.config.loader import FILL_IN, check_value
 from nodewise.core.config.methods.base import Method
@@ -102,6 +104,18 @@ class Draft:
         """For each key: the names that it has there, and last that trainer's default."""
         for key, (*names, default) in table.items():
             self.derive(key, lambda names=names, default=default: self.get(*names, default=default))  # type: ignore[misc]
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        """An argument that holds keys, given whole or a key at a time. Call it within `derive`."""
+        whole = self.get(name, default={})
+        if not isinstance(whole, dict):
+            # Hydra's form is YAML's, but for the space after a colon.
+            text = re.sub(r"([{,]\s*\w+):", r"\1: ", self.arguments[name].text.strip("'"))
+            whole, _ = yaml_text.parse(text, name)
+        if not isinstance(whole, dict):
+            raise Unknowable(f"the keys of {name}, as a mapping")
+        keys = [each for each in self.arguments if each.startswith(f"{name}.")]
+        return whole | {key.removeprefix(f"{name}."): self.get(key, default=None) for key in keys}
 
     def choice(self, *names: str, default: Any = False) -> Any:
         """A value that decides how others are read, so that it cannot be left to fill in."""

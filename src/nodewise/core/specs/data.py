@@ -1,11 +1,15 @@
 """Data to tokenise."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from nodewise.core.config.methods.base import RowKind
 from nodewise.core.config.methods.registry import METHODS, MethodName
 from nodewise.core.specs.files import InputFile, Spec
+
+# The version of the code that turns rows into tokens. Raise it whenever that code would make other
+# tokens, masks or prompts of some file, or would refuse it.
+TOKENISING = 2
 
 
 class TokenizerSpec(Spec):
@@ -39,14 +43,15 @@ class SourceSpec(Spec):
 
 
 # Training takes `all` rows of its files, or those `kept` when it shares them with validation.
-# Validation takes those `held_out`, or all of its `own` files.
+# Validation takes those `held_out`, or all of its `own` files. Where there is no validation, the
+# training data stands in for it.
 Rows = Literal["all", "kept", "held_out", "own"]
 
 
 class DataSpec(Spec):
     """One side of the data, training or validation, and the cache entry of its tokens."""
 
-    # Unlike the entry's name, it follows the weights too.
+    # Unlike the entry's name, it follows the weights too, and not the tokenising code.
     key: str
     entry: Path
     sources: list[SourceSpec]
@@ -60,6 +65,15 @@ class DataSpec(Spec):
     # The most rows to take from a source.
     max_rows: int | None
     system_prompt: str | None
+    template_args: dict[str, Any] = {}
+    train_empty_think: bool = True
+    # The version of the tokenising code that the entry is named for.
+    tokenising: int = 1
+
+    def tokenised_by(self, version: int) -> Self:
+        content = self.entry.name.partition("-")[0]
+        entry = self.entry.with_name(content if version == 1 else f"{content}-{version}")
+        return self.model_copy(update={"entry": entry, "tokenising": version})
 
     @property
     def row_kind(self) -> RowKind:

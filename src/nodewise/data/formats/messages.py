@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nodewise.core.config.column_names import CHATS
-from nodewise.data.formats import cells
+from nodewise.data.formats import cells, partial_turns
 from nodewise.data.rows import Chat, Message
 
 # A turn of this role holds calls in place of text.
@@ -29,10 +29,6 @@ _PARTS = {
 }
 _FIELDS = ("role", "from", "content", "value")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_WEIGHTS = (
-    *("weight", "loss", "loss_weight", "loss_scale"),
-    *("loss_mask", "step_loss_mask", "train", "training"),
-)
 _ARGUMENTS = ("arguments", "parameters", "input", "args")
 _BESIDE_ARGUMENTS = {"name", "type", "id", "call_id", "index", "description"}
 
@@ -111,10 +107,10 @@ def _can_join(last: Message, calls: Message) -> bool:
 
 def _message(role: str, content: Any, rest: dict[str, Any], what: str) -> Message:
     is_assistants = role in ("assistant", _CALL)
-    weight = _take(rest, *_WEIGHTS)
+    marks, details = partial_turns.take_marks(rest), partial_turns.take_details(rest)
+    rest.pop(partial_turns.UNTRAINED, None)
     # Data sets that weigh their turns give the user's a 0, which is what happens anyway.
-    if weight not in (None, 0, 1) and is_assistants:
-        raise ValueError(f"{what} has a `weight` or `loss` of {weight!r:.20}. Use 0 or 1")
+    is_trained = is_assistants and partial_turns.is_trained(marks, what)
     found: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": []}
     found["reasoning"] += filter(None, [_take(rest, *_REASONING)])
     found["call"] += cells.listed(rest.pop("tool_calls", None), f"{what}'s tool_calls")
@@ -144,9 +140,46 @@ def _message(role: str, content: Any, rest: dict[str, Any], what: str) -> Messag
         message["reasoning_content"] = "\n\n".join(thoughts)
     if found["call"]:
         message["tool_calls"] = [_call(call, what) for call in found["call"]]
-    if is_assistants and weight == 0:
-        message["weight"] = 0
+    if is_assistants:
+        parts = content if isinstance(content, list) and role != _CALL else []
+        _weigh(message, is_trained, parts, details, what)
     return message
+
+
+def _weigh(message: Message, is_trained: bool, parts: list[Any], details: Any, what: str) -> None:
+    """A mark on a part goes before that of its turn."""
+    marks = [
+        partial_turns.take_marks(cells.by_name(p, ())) if isinstance(p, dict) else [] for p in parts
+    ]
+    # Whether each character of the text is trained, and whether the reasoning and calls are.
+    text, others = list[bool](), set[bool]()
+    if details:
+        listed = cells.listed(details, f"{what}'s train_detail")
+        text = partial_turns.of_details(listed, len(message["content"]), what)
+    elif any(marks):
+        for part, own in zip(parts, marks, strict=True):
+            (kind, value), is_on = (
+                _part(part, what),
+                partial_turns.is_trained(own, what, is_trained),
+            )
+            if kind == "text":
+                text += [is_on] * len(cells.text(value, what))
+            else:
+                others.add(is_on)
+    elif not is_trained:
+        message["weight"] = 0
+        return
+    if not others and message.keys() & {"reasoning_content", "tool_calls"}:
+        others.add(is_trained)
+    if {*text, *others} == {False}:
+        message["weight"] = 0
+    elif False in others:
+        raise ValueError(
+            f"{what} has reasoning or a call that is not to be trained, beside parts that are. Only"
+            " text can be left out of a turn; mark the whole turn, or none of it"
+        )
+    elif spans := partial_turns.untrained_spans(text):
+        message[partial_turns.UNTRAINED] = (message["content"], spans)
 
 
 def _is_result(content: Any) -> bool:

@@ -40,14 +40,33 @@ def read_prompt(
         messages, used = read_turns(turns[:-1] if is_open else turns, name, tags), {name}
     else:
         messages, used = question_turns(row, name), {name, "input", "history"}
-    answered = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
+    last = messages.pop() if messages[-1]["role"] == "assistant" else None
+    answered, prefill, flaws = None, "", set()
+    if last is not None:
+        is_prompt_column = name not in CHATS and name not in mapped
+        has_reference = _reference(row, mapped, None) is not None
+        if _is_started(last) or (is_prompt_column and has_reference):
+            if last.keys() & {"reasoning_content", "tool_calls"}:
+                raise ValueError(f"the started answer that ends `{name}` must be text alone")
+            prefill, flaw = last["content"], "prefills"
+        else:
+            answered, flaw = last["content"], "dropped_answers"
+        # The answer that ends a chat is plainly its reference, if the row has no other.
+        if last["content"] and (prefill or has_reference or name not in CHATS):
+            flaws.add(flaw)
     asked = [message["content"] for message in messages if message["role"] == "user"]
     if not asked:
         raise ValueError(f"`{name}` holds no question")
     columns = {str(k): cell for k, cell in given.items()}
     columns |= {"ground_truth": _reference(row, mapped, answered), "prompts": asked[-1]}
     chat = chat_of(where, messages, row, {*used, *REFERENCES, *_VERLS_COLUMNS})
-    return chat._replace(columns=columns)
+    return chat._replace(columns=columns, prefill=prefill, flaws=flaws)
+
+
+def _is_started(turn: Message) -> bool:
+    """Whether it stops mid-thought, or is marked as DeepSeek's, Mistral's and Kimi's APIs do."""
+    is_thinking = turn["content"].rfind("<think>") > turn["content"].rfind("</think>")
+    return turn.get("prefix") is True or turn.get("partial") is True or is_thinking
 
 
 def _preferring(mapped: set[str], names: Sequence[str]) -> Sequence[str]:

@@ -1,145 +1,170 @@
-"""Renders a chat with the model's own template, and finds the assistant's part of the text.
+"""Renders a chat with the model's own template, and says which of the text is trained.
 
 The chat is always rendered and tokenised whole, so its ids are those that the model meets in use.
 """
 
-import datetime
-import functools
-import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import jinja2
-
-from nodewise.core.config.plain_template import NO_TEMPLATE
 from nodewise.data.formats.cells import HALF_CHARACTER
-from nodewise.data.preprocessing.template_support import Dialect
+from nodewise.data.formats.partial_turns import UNTRAINED
+from nodewise.data.preprocessing.renderer import ASKED, PROBE, SAID, Refused, Renderer
+from nodewise.data.preprocessing.template_support import Dialect, tool_exchange
+from nodewise.data.preprocessing.turn_ends import TurnEnds
+from nodewise.data.preprocessing.turn_spans import Span, TurnSpans, shared_start, unclear
 from nodewise.data.readers import limits
 from nodewise.data.rows import Chat, Message
 from nodewise.errors import UserError
 
-# Some templates write today's date into the prompt. Llama 3's falls back to this one.
-_DATE = datetime.datetime(2024, 7, 26)
-_FIXED_DATE = {"date_string": _DATE.strftime("%d %b %Y"), "strftime_now": _DATE.strftime}
-_PROBE = "\ue000probe\ue001"
-_PROBE_CHAT = Chat(
-    "a one-turn chat", [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
-)
+# The generation prompt may have opened the block.
+_EMPTY_THINK = re.compile(r"\s*(<think>\s*)?</think>\s*")
 
 
 class Rendered(NamedTuple):
     where: str
     text: str
     # The characters of each assistant turn, its end token included.
-    spans: list[tuple[int, int]]
+    spans: list[Span]
+    # The characters within those that the row marks as not to be trained.
+    untrained: list[Span]
     # The counts of `DataSummary` that this chat adds to.
     flaws: set[str]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        if not tokenizer.chat_template:
-            raise UserError(NO_TEMPLATE)
-        self._tokenizer = tokenizer
-        self._direct: Callable[..., str] | None = None
-        self.end_token = self._find_end_token()
-        self._direct = self._direct_renderer()
-        self._dialect = Dialect(lambda chat: self._apply(chat, chat.messages))
+    def __init__(
+        self, tokenizer: Any, arguments: Mapping[str, Any], trains_empty_think: bool
+    ) -> None:
+        self._render = Renderer(tokenizer, arguments)
+        self._ends = TurnEnds(tokenizer, self._render)
+        self._dialect = Dialect(self._render)
+        self._trains_empty_think, self._has_calls = trains_empty_think, False
+        self.ending, self.unused_arguments = self._ends.ending, self._render.unused_arguments
+
+    @property
+    def stops(self) -> list[str]:
+        """The tokens at which a model that has learned the chats so far ends its turn."""
+        of_calls = [self._call_closer] if self._has_calls and self._call_closer else []
+        return [*self._ends.stops, *of_calls]
+
+    def without_end(self, answer: str) -> str:
+        closers = (*self._ends.closers, *self.stops)
+        return answer.removesuffix(next((c for c in closers if answer.endswith(c)), ""))
 
     def render(self, given: Chat) -> Rendered:
-        chat, (_, text, spans, flaws) = self._whole(given, prompt=False)
+        chat, text, flaws = self._whole(given, prompt=False)
+        rendered = self._with_moved_system(chat, text, flaws) or self._marked(chat, text, flaws)
+        flaws.update(_flaws_of_questions(given, rendered.text))
+        return rendered
+
+    def render_prompt(self, chat: Chat) -> Rendered:
+        _, text, flaws = self._whole(chat, prompt=True)
+        flaws.update(_flaws_of_questions(chat, text))
+        if started := chat.prefill:
+            if text.rstrip().endswith("<think>") and started.lstrip().startswith("<think>"):
+                text, started = text.rstrip(), started.lstrip().removeprefix("<think>")
+            text += self._before_answer + started
+            check_length(chat.where, text)
+        return Rendered(chat.where, text, [], [], flaws)
+
+    def _whole(self, given: Chat, prompt: bool) -> tuple[Chat, str, set[str]]:
+        if len(given.messages) > limits.TURNS:
+            raise UserError(f"{given.where}: the chat has over {limits.TURNS:,} turns.")
+        refusals = []
+        for chat, is_rewritten in self._dialect.forms(given):
+            try:
+                text = self._render(chat, chat.messages, prompt)
+            except Refused as refusal:
+                refusals.append(refusal)
+                continue
+            if HALF_CHARACTER.search(text):
+                raise UserError(
+                    f"{chat.where}: holds half of a Unicode character (a lone surrogate)."
+                )
+            check_length(chat.where, text)
+            return chat, text, {*given.flaws, *["rewritten_tools"] * is_rewritten}
+        raise refusals[0]
+
+    def _marked(self, chat: Chat, text: str, flaws: set[str]) -> Rendered:
+        turns, last = TurnSpans(self._render, self._ends, chat, text), len(chat.messages) - 1
+        spans: list[Span] = []
+        untrained: list[Span] = []
         for turn, message in enumerate(chat.messages):
             if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
-            start = self._start_of(chat, turn, text)
-            end = self._end_of(chat, message, text, start)
-            if spans and start < spans[-1][1]:
-                raise _unclear(chat)
-            spans.append((start, end))
-            flaws.update(_flaws_of(message, text[start:end]))
-        return Rendered(chat.where, text, spans, flaws)
+            own = turns.of(turn)
+            self._has_calls |= "tool_calls" in message
+            if spans and own[0][0] < spans[-1][1]:
+                raise unclear(chat)
+            if turn == last and self._ends.is_next_header:
+                text = self._closed(text[: own[-1][1]], "tool_calls" in message)
+                own[-1] = (own[-1][0], len(text))
+            flaws.update(_flaws_of_answer(message, "".join(text[a:b] for a, b in own)))
+            if UNTRAINED in message:
+                untrained += _untrained(chat, message, text, (own[0][0], own[-1][1]))
+            if not self._trains_empty_think and (empty := _EMPTY_THINK.match(text, *own[0])):
+                own[0] = (empty.end(), own[0][1])
+            spans += [(start, end) for start, end in own if start < end]
+        return Rendered(chat.where, text, spans, untrained, flaws)
 
-    def render_prompt(self, chat: Chat) -> Rendered:
-        return self._whole(chat, prompt=True)[1]
+    def _closed(self, text: str, has_calls: bool) -> str:
+        """No header follows a chat's last turn, so the model would not learn to end it."""
+        after_calls = self._ends.after_calls or self.ending
+        if text.endswith((self.ending, after_calls)):
+            return text
+        return text + (after_calls if has_calls else self.ending)
 
-    def _whole(self, given: Chat, prompt: bool) -> tuple[Chat, Rendered]:
-        if len(given.messages) > limits.TURNS:
-            raise UserError(f"{given.where}: the chat has over {limits.TURNS:,} turns.")
-        chat, is_rewritten = self._dialect.fitted(given)
-        text = self._apply(chat, chat.messages, prompt)
-        if HALF_CHARACTER.search(text):
-            raise UserError(f"{chat.where}: holds half of a Unicode character (a lone surrogate).")
-        check_length(chat.where, text)
-        flaws = {"rewritten_tools"} if is_rewritten else set()
-        # A tool's result is left out here, as some templates quote it.
-        asked = (m["content"].strip() for m in chat.messages if m["role"] in ("system", "user"))
-        if not all(words in text for words in asked):
-            flaws.add("lost_text")
-        if not all(m["content"].strip() for m in chat.messages if m["role"] == "user"):
-            flaws.add("empty_questions")
-        return chat, Rendered(chat.where, text, [], flaws)
+    def _with_moved_system(self, chat: Chat, text: str, flaws: set[str]) -> Rendered | None:
+        """Mistral's templates write the system prompt only into a question that ends the chat.
 
-    def _apply(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
-        options = {"tools": chat.tools, "add_generation_prompt": prompt, **_FIXED_DATE}
-        try:
-            if chat.tools is None and self._direct:
-                return str(self._direct(messages=messages, **options))
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"{chat.where}: the chat template refuses this row: {error}") from None
-
-    def _direct_renderer(self) -> Callable[..., str] | None:
-        """`apply_chat_template` without its checks, which take longer than the rendering does."""
-        from transformers.utils import chat_template_utils
-
-        compile_ = getattr(chat_template_utils, "_compile_jinja_template", None)
-        if compile_ is None:
+        In use every answer follows it, so the last answer is trained after its prompt as in use.
+        """
+        system, *rest = chat.messages
+        if system["role"] != "system" or not self._dialect.moves_system:
             return None
-        template = compile_(self._tokenizer.get_chat_template())
-        render = functools.partial(
-            template.render, documents=None, **self._tokenizer.special_tokens_map
-        )
-        own = render(
-            messages=_PROBE_CHAT.messages, tools=None, add_generation_prompt=False, **_FIXED_DATE
-        )
-        return render if own == self._apply(_PROBE_CHAT, _PROBE_CHAT.messages) else None
+        asked = max((n + 1 for n, m in enumerate(rest) if m["role"] == "user"), default=0)
+        if not 0 < asked < len(rest) or system["content"].strip() == "":
+            return None
+        without = self._render(chat, rest[:asked], prompt=True)
+        within = self._render(chat, [system, *rest[:asked]], prompt=True)
+        if not text.startswith(without) or text != self._render(chat, rest):
+            return None
+        bare = self._marked(chat._replace(messages=rest), text, flaws)
+        whole, agreed = within + bare.text[len(without) :], shared_start(without, within)
 
-    def _find_end_token(self) -> str:
-        after = self._apply(_PROBE_CHAT, _PROBE_CHAT.messages).partition(_PROBE)[2]
-        closers = [t for t in self._tokenizer.get_added_vocab() if after.lstrip().startswith(t)]
-        if not closers:
-            raise UserError(
-                "the chat template ends an answer with no special token, so the model could not"
-                " learn to stop. Set data.chat_template to one that writes {{ eos_token }}."
-            )
-        return str(max(closers, key=len))
+        def moved(span: Span) -> Span:
+            shift = 0 if span[1] <= agreed else len(within) - len(without)
+            if whole[span[0] + shift : span[1] + shift] != bare.text[span[0] : span[1]]:
+                raise unclear(chat)
+            return span[0] + shift, span[1] + shift
 
-    def _start_of(self, chat: Chat, turn: int, text: str) -> int:
-        before = chat.messages[:turn]
-        prompt = self._apply(chat, before, prompt=True) if before else None
-        if prompt is not None and text.startswith(prompt):
-            return len(prompt)
-        # The template renders the past differently once more turns follow, or its generation
-        # prompt is no prefix of the chat. Then swap the turn, and see where the texts part.
-        probe = {"role": "assistant", "content": _PROBE}
-        other = self._apply(chat, [*before, probe, *chat.messages[turn + 1 :]])
-        start = len(os.path.commonprefix([text, other]))  # noqa: RUF071
-        if _PROBE not in other or self.end_token in other[start : other.index(_PROBE)]:
-            raise _unclear(chat)
-        return start
+        if any(end <= agreed for _, end in bare.spans):
+            flaws.add("late_system")
+        spans, untrained = list(map(moved, bare.spans)), list(map(moved, bare.untrained))
+        return Rendered(chat.where, whole, spans, untrained, flaws)
 
-    def _end_of(self, chat: Chat, message: Message, text: str, start: int) -> int:
-        end, said = start, message["content"]
-        if len(message) > 2:
-            said += str(message.get("tool_calls", ""))
-            # Whether the template has kept the reasoning, and so this token, is not known.
-            if self.end_token in message.get("reasoning_content", ""):
-                raise UserError(f"{chat.where}: the reasoning holds {self.end_token}. Remove it.")
-        for _ in range(said.count(self.end_token) + 1):
-            if (found := text.find(self.end_token, end)) < 0:
-                raise _unclear(chat)
-            end = found + len(self.end_token)
-        return end
+    @cached_property
+    def _call_closer(self) -> str | None:
+        """The token that ends a turn of calls, if it is one that the turn holds nowhere else."""
+        chat = Chat("a probe", tool_exchange(1 + self._dialect.writes_two_calls))
+        try:
+            text = self._render(chat, chat.messages)
+            start, end = TurnSpans(self._render, self._ends, chat, text).of(1)[0]
+        except UserError:
+            return None
+        tokens = self._ends.any_token.findall(text, start, end)
+        is_closer = tokens and tokens.count(tokens[-1]) == 1 and text.endswith(tokens[-1], 0, end)
+        return tokens[-1] if is_closer else None
+
+    @cached_property
+    def _before_answer(self) -> str:
+        """What the model itself writes before an answer's text, unless that is a think block."""
+        prompt = self._render.probe(ASKED, prompt=True)
+        head = self._render.probe(ASKED, SAID).partition(PROBE)[0]
+        between = head[len(prompt) :] if head.startswith(prompt) else ""
+        return "" if "think>" in between else between
 
 
 def check_length(where: str, text: str) -> None:
@@ -148,7 +173,34 @@ def check_length(where: str, text: str) -> None:
         raise UserError(f"{where}: the sample is over {millions} million characters.")
 
 
-def _flaws_of(message: Message, written: str) -> Iterator[str]:
+def _untrained(chat: Chat, message: Message, text: str, turn: Span) -> Iterator[Span]:
+    content, parts = message[UNTRAINED]
+    said = content.strip()
+    at = text.rfind(said, *turn)
+    # Reasoning comes before the text, but calls may stand on either side of it.
+    has_calls = "tool_calls" in message or not message["content"].endswith(content)
+    if at < 0 or (has_calls and text.count(said, *turn) > 1):
+        raise UserError(
+            f"{chat.where}: a part of an answer is marked as not to be trained, but cannot be found"
+            " in what the chat template makes of the answer. Mark the whole turn, or none of it."
+        )
+    # The template may have trimmed the content.
+    shift = at - (len(content) - len(content.lstrip()))
+    for start, end in parts:
+        yield max(at, start + shift), min(at + len(said), end + shift)
+
+
+def _flaws_of_questions(chat: Chat, text: str) -> Iterator[str]:
+    # A tool's result is left out here, as some templates quote it.
+    for message in chat.messages:
+        role, words = message["role"], message["content"].strip()
+        if role in ("system", "user") and words not in text:
+            yield "lost_system" if role == "system" else "lost_text"
+        if role == "user" and not words:
+            yield "empty_questions"
+
+
+def _flaws_of_answer(message: Message, written: str) -> Iterator[str]:
     thought, closed, answer = message["content"].rpartition("</think>")
     inline = thought.strip().removeprefix("<think>") if closed else ""
     thoughts = [message.get("reasoning_content", "").strip(), inline.strip()]
@@ -159,10 +211,3 @@ def _flaws_of(message: Message, written: str) -> Iterator[str]:
         yield "lost_text"
     if not (answer.strip() or calls or any(thoughts)):
         yield "empty_answers"
-
-
-def _unclear(chat: Chat) -> UserError:
-    return UserError(
-        f"{chat.where}: cannot tell which part of the rendered chat is the assistant's."
-        " Set data.chat_template to a template that writes each turn in order, with its end token."
-    )

@@ -27,7 +27,8 @@ def held_out_of(rows: Iterable[Row], share: float) -> Callable[[Row], bool]:
     distinct = np.setdiff1d(prompts, np.asarray(continued)[np.isin(starts, prompts)])
     if len(distinct) < 2:
         raise UserError(
-            "data.train is too small to hold out validation data from it. Set data.valid."
+            "data.train is too small to hold out validation data from it. Set data.valid, or"
+            " data.valid_share: 0 to train without validation."
         )
     count = min(max(1, round(share * len(distinct))), MAX_HELD_OUT, len(distinct) - 1)
     held = set(distinct[:count].tolist())

@@ -1,6 +1,6 @@
 """Turns rows into token ids and loss masks, and counts what becomes of each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nodewise.core.config.methods.base import RowKind
-from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.data import TOKENISING, DataSpec
 from nodewise.data.indexed_dataset import token_dtype
 from nodewise.data.preprocessing.chat_template import ChatTemplate, Rendered, check_length
-from nodewise.data.preprocessing.tokenizer import load_tokenizer
+from nodewise.data.preprocessing.tokenizer import LostCharacters, load_tokenizer
 from nodewise.data.rows import Chat, Row, Text, Tokens
 from nodewise.data.summary import DataSummary
 from nodewise.errors import UserError
 
-_UNUSED_LISTED = 20
+_UNUSED_LISTED, _LOST_LISTED = 20, 5
 
 
 class Example(NamedTuple):
@@ -57,10 +57,16 @@ class Encoder:
         first = self.tokenizer.encode("a")[:1]
         self._bos = first if first == [self.tokenizer.bos_token_id] else []
         self._eos = self.tokenizer.eos_token_id
+        self._lost = LostCharacters(self.tokenizer)
+        if self._lost.of(" "):
+            raise UserError(
+                f"the tokenizer in {spec.tokenizer.folder} drops the spaces between words. Check"
+                " its tokenizer.json, or set model.tokenizer to one that keeps them."
+            )
         self.start_over()
 
     def start_over(self) -> None:
-        self.found = DataSummary(method=self._spec.method, max_length=self._spec.max_length)
+        self.found = DataSummary(self._spec.method, self._spec.max_length, tokenising=TOKENISING)
         self.shortest_cut = 0
         self.start_document()
 
@@ -69,13 +75,19 @@ class Encoder:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self._spec.template_args, self._spec.train_empty_think)
 
     def render(self, rows: Sequence[Row]) -> list[_Part]:
         self.found.rows += len(rows)
         unused = set(self.found.unused_columns).union(*(row.unused for row in rows))
         self.found.unused_columns = sorted(unused)[:_UNUSED_LISTED]
-        return list(map(self._render, rows))
+        parts = list(map(self._render, rows))
+        for part in parts:
+            if not isinstance(part, Tokens) and (lost := self._lost.of(part.text)):
+                self.found.lost_characters += 1
+                known = lost.union(self.found.characters_lost)
+                self.found.characters_lost = sorted(known)[:_LOST_LISTED]
+        return parts
 
     def _render(self, row: Row) -> _Part:
         if not isinstance(row, Chat):
@@ -84,6 +96,7 @@ class Encoder:
             return row
         is_prompt = self._spec.row_kind is RowKind.PROMPTS
         rendered = self._template.render_prompt(row) if is_prompt else self._template.render(row)
+        self.found.unused_template_args = self._template.unused_arguments
         for name in rendered.flaws:
             setattr(self.found, name, getattr(self.found, name) + 1)
         return _Prompt(row.where, rendered.text, row.columns) if is_prompt else rendered
@@ -114,7 +127,7 @@ class Encoder:
     def finish(self) -> DataSummary:
         stops = [self._eos]
         if "_template" in vars(self):
-            stops.insert(0, self._backend.token_to_id(self._template.end_token))
+            stops[:0] = map(self._backend.token_to_id, self._template.stops)
         self.found.stop_ids = [stop for stop in dict.fromkeys(stops) if stop is not None]
         names = ("bos_token_id", "eos_token_id", "pad_token_id")
         self.found.special_ids = {name: getattr(self.tokenizer, name) for name in names}
@@ -125,12 +138,17 @@ class Encoder:
         mask = np.zeros(len(ids), dtype=np.uint8)
         answer = None
         for start, end in chat.spans:
-            # White space that a tokenizer trims from its offsets belongs to the next token.
-            tokens = (encoding.char_to_token(at) for at in range(start, end))
-            first = next(token for token in tokens if token is not None)
-            mask[first : encoding.char_to_token(end - 1) + 1] = 1
-            if 0 < first < self._spec.max_length:
-                answer = (first, chat.text[start:end].removesuffix(self._template.end_token))
+            own = _tokens_of(encoding, start, end)
+            mask[own] = 1
+            if 0 < own.start < self._spec.max_length:
+                answer = (own.start, self._template.without_end(chat.text[start:end]))
+        for start, end in chat.untrained:
+            own = _tokens_of(encoding, start, end)
+            if own.stop:
+                # The space that ends such a part may belong to the next word's token.
+                first, last = encoding.token_to_chars(own.stop - 1)
+                is_next_word = last > end and not chat.text[first:end].strip()
+                mask[own.start : own.stop - is_next_word] = 0
         return self._sample(ids, mask, answer)
 
     def _prompt(self, ids: list[int], columns: Mapping[str, Any]) -> Example | None:
@@ -140,7 +158,7 @@ class Encoder:
             return None
         reference, answer = columns["ground_truth"], []
         if isinstance(reference, str) and self._spec.rows in ("own", "held_out"):
-            text = reference + self._template.end_token
+            text = reference + self._template.ending
             answer = self._backend.encode(text, add_special_tokens=False).ids
             del answer[self._spec.max_length :]
         self.found.columns = sorted({*self.found.columns, *columns})
@@ -184,3 +202,21 @@ class Encoder:
 
     def _array(self, ids: list[int]) -> NDArray[Any]:
         return np.fromiter(ids, self.dtype, len(ids))
+
+
+def _tokens_of(encoding: Any, start: int, end: int) -> slice:
+    """Those that hold any of these characters."""
+
+    def first_of(characters: Iterable[int]) -> int | None:
+        # White space that a tokenizer trims from its offsets belongs to the next token.
+        return next((n for n in map(encoding.char_to_token, characters) if n is not None), None)
+
+    first, last = first_of(range(start, end)), first_of(reversed(range(start, end)))
+    if first is None or last is None:
+        return slice(0, 0)
+    # A character may take several tokens.
+    while last + 1 < len(encoding) and encoding.token_to_chars(last + 1)[0] < end:
+        if encoding.token_to_chars(last + 1)[0] >= encoding.token_to_chars(last)[1]:
+            break
+        last += 1
+    return slice(first, last + 1)

@@ -83,6 +83,12 @@ def read_trainer(draft: Draft, theirs: Mapping[str, Any], accumulation: Callable
     draft.drop("nodewise logs, saves and evaluates in its own way", _BOOKKEEPING)
 
 
+def template_args(draft: Draft) -> dict[str, Any] | None:
+    thinks = draft.get("enable_thinking", default=None)
+    switch = {} if thinks is None else {"enable_thinking": thinks}
+    return draft.mapping("chat_template_kwargs") | switch or None
+
+
 def warmup_steps(draft: Draft, steps: float, share: float) -> int | None:
     if steps >= 1:
         return int(steps)

@@ -63,6 +63,7 @@ def read(draft: Draft, command: str) -> None:
         }
     )
     draft.derive("data.valid_share", lambda: get("val_size", default=0) or None)
+    draft.derive("data.template_args", lambda: arguments.template_args(draft))
     read_trainer(draft, _USUAL, lambda: get("gradient_accumulation_steps", default=1))
     if draft.choice("disable_gradient_checkpointing"):
         draft.values.pop("parallel.recompute", None)

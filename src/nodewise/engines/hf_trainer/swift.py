@@ -48,6 +48,8 @@ def read(draft: Draft, command: str) -> None:
     draft.derive("data.valid_share", lambda: get("split_dataset_ratio", default=0) or None)
     draft.derive("data.max_length", lambda: get("max_length"))
     draft.derive("data.system_prompt", lambda: _system_prompt(draft))
+    draft.derive("data.template_args", lambda: arguments.template_args(draft))
+    _read_loss_scale(draft)
 
     def accumulation() -> int:
         if given := get("gradient_accumulation_steps", default=None):
@@ -66,6 +68,17 @@ def read(draft: Draft, command: str) -> None:
     draft.drop_if_usual(
         {"template_type": ("AUTO",), "train_dataset_sample": (-1,), "async_generate": (False,)}
     )
+
+
+def _read_loss_scale(draft: Draft) -> None:
+    """It names which tokens are trained, in parts joined by a plus."""
+    given = draft.arguments.get("loss_scale")
+    parts = set(str(given.value or "default").split("+")) - {"default"} if given else set()
+    if others := parts - {"ignore_empty_think"}:
+        draft.lacks(f"loss scale {min(others)}", "loss_scale")
+    elif parts:
+        draft.derive("data.train_empty_think", lambda: not draft.get("loss_scale"))
+    draft.drop_if_usual({"loss_scale": ("default",)})
 
 
 def _sources(draft: Draft, name: str) -> list[Any]:

@@ -108,6 +108,9 @@ def read(draft: Draft, command: str) -> None:
     draft.derive("data.train", lambda: draft.text("data.train_files"))
     if "data.val_files" in draft.arguments:
         draft.derive("data.valid", lambda: draft.text("data.val_files"))
+    draft.derive(
+        "data.template_args", lambda: draft.mapping("data.apply_chat_template_kwargs") or None
+    )
     draft.derive("train.steps", lambda: get("trainer.total_training_steps", default=None))
     if "train.steps" not in draft.values:
         draft.derive("train.epochs", lambda: get("trainer.total_epochs", default=30))

@@ -6,7 +6,7 @@ from typing import Any
 from nodewise.core.config.loader import with_values
 from nodewise.core.config.plain_template import PLAIN, PLAIN_TEMPLATE
 from nodewise.core.config.schema import Config
-from nodewise.core.specs.data import DataSpec, Rows, SourceSpec, TokenizerSpec
+from nodewise.core.specs.data import TOKENISING, DataSpec, Rows, SourceSpec, TokenizerSpec
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.cache import fingerprint
@@ -24,6 +24,7 @@ KEYED_BY_CONTENT = frozenset(
         *("model.path", "model.config", "model.revision", "model.init", "model.tokenizer"),
         *("data.train", "data.valid", "data.valid_share", "data.max_length", "data.max_rows"),
         *("data.system_prompt", "data.chat_template"),
+        *("data.template_args", "data.train_empty_think"),
     }
 )
 
@@ -59,13 +60,17 @@ def _resolve(config: Config, valid: list[SourceSpec] | None) -> RunSpec:
     if rewards:
         names = [f"{r.file}:{r.name}" if r.file else r.name for r in rewards]
         pinned[f"{config.method.name}.rewards"] = names
+    splits = not valid and config.data.valid_share > 0
+    valid_data = train_data = _data_spec(config, train, tokenizer, "kept" if splits else "all")
+    if valid or splits:
+        valid_data = _data_spec(config, valid or train, tokenizer, "own" if valid else "held_out")
     return RunSpec(
         rewards=rewards,
         config=with_values(config, pinned),
         folder=config.results_dir / config.name,
         model=model,
-        train_data=_data_spec(config, train, tokenizer, "all" if valid else "kept"),
-        valid_data=_data_spec(config, valid or train, tokenizer, "own" if valid else "held_out"),
+        train_data=train_data,
+        valid_data=valid_data,
     )
 
 
@@ -90,6 +95,7 @@ def _data_spec(
     is_blend = rows in ("all", "kept") and len(sources) > 1
     weights = whole_weights([s.weight for s in config.data.train if s.weight and is_blend])
     max_rows, system = None if rows == "own" else config.data.max_rows, config.data.system_prompt
+    arguments, trains_empty = config.data.template_args, config.data.train_empty_think
     content = fingerprint(
         {
             "files": [[kind_of(file.path), file.digest] for file in files],
@@ -100,6 +106,8 @@ def _data_spec(
             "rows": rows if rows in ("all", "own") else [rows, config.data.valid_share],
             **({"max_rows": [max_rows, counts]} if max_rows else {}),
             **({"system_prompt": system} if system else {}),
+            **({"template_args": arguments} if arguments else {}),
+            **({} if trains_empty else {"train_empty_think": False}),
             **({"readings": [readings, counts]} if any(map(any, readings)) else {}),
             **({"blend": counts} if weights else {}),
         }
@@ -116,4 +124,6 @@ def _data_spec(
         valid_share=config.data.valid_share,
         max_rows=max_rows,
         system_prompt=system,
-    )
+        template_args=arguments,
+        train_empty_think=trains_empty,
+    ).tokenised_by(TOKENISING)

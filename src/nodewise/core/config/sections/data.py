@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, WrapValidator
 
 from nodewise.core.config.column_names import KNOWN
 from nodewise.core.config.fields import Location, PathOrId, Section, as_list, result
@@ -52,6 +52,20 @@ def _keeping_plain(value: Any, as_location: Any) -> Any:
     return Path(PLAIN) if is_built_in else as_location(value)
 
 
+def _own_names(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for name in arguments:
+        if not name.isidentifier():
+            raise ValueError(f"has `{name:.40}`, which is no name of a template's variable")
+        if name in ("messages", "tools", "add_generation_prompt", "continue_final_message"):
+            raise ValueError(f"cannot have `{name}`, which follows from each row")
+        if isinstance(value := arguments[name], str) and value.lower() in ("false", "no", "off"):
+            raise ValueError(
+                f"has the text {value!r} as `{name}`, which a template takes for true. Write"
+                " false, without quotes"
+            )
+    return arguments
+
+
 Sources = Annotated[
     list[Annotated[Source, BeforeValidator(_as_source)]],
     BeforeValidator(as_list),
@@ -69,7 +83,11 @@ class Data(Section):
         None, "Validation data. Default: held out from `train`."
     )
     valid_share: float = result(
-        0.05, "The share held out when `valid` is not set; 1,000 prompts at most.", gt=0, lt=1
+        0.05,
+        "The share held out when `valid` is not set; 1,000 prompts at most. With 0, all rows are"
+        " trained and nothing is validated.",
+        ge=0,
+        lt=1,
     )
     max_length: int = result(
         512,
@@ -80,4 +98,10 @@ class Data(Section):
     system_prompt: str | None = result(None, "For chats that have none of their own.", min_length=1)
     chat_template: Annotated[Location, WrapValidator(_keeping_plain)] | None = result(
         None, "A Jinja file to use in place of the model's, or `plain` for a base model."
+    )
+    template_args: Annotated[dict[str, JsonValue], AfterValidator(_own_names)] = result(
+        {}, "Variables for the chat template, such as `{enable_thinking: false}`."
+    )
+    train_empty_think: bool = result(
+        True, "In SFT, whether an empty think block at the start of an answer is trained."
     )
