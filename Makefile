@@ -19,6 +19,8 @@ test: bytecode
 # The lock has the newest transformers that pyproject.toml allows. This has the oldest.
 OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 test-oldest: export PYTHONPATH := $(CURDIR)/.venv/oldest
+# The newer huggingface-hub names a pytest plugin that the older one lacks.
+test-oldest: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 test-oldest: .venv/oldest/installed bytecode
 	$(BIN)/python -c 'import transformers as t; assert t.__version__.startswith("$(OLDEST).")'
 	$(BIN)/pytest $(addprefix tests/data/test_,$(addsuffix .py,all_templates templates turns \
