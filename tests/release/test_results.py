@@ -183,9 +183,13 @@ def test_a_finished_run_is_left_as_it_is(left):
     left.assert_nothing_was_redone("finished")
 
 
-def test_a_new_run_takes_its_data_and_model_from_the_cache(left):
-    runs.train(left.values["finished"] | {"name": "new"}, evaluate=True)
-    left.assert_nothing_was_redone("new")
+def test_a_new_run_takes_its_model_from_the_cache_and_tokenises_again(left, tmp_path):
+    cache = shutil.copytree(left.folder / "cache", tmp_path / "cache")
+    before = _stamps(cache)
+    runs.train(left.values["finished"] | {"name": "new", "cache_dir": cache}, evaluate=True)
+    after = _stamps(cache)
+    assert before.items() < after.items()
+    assert {path.relative_to(cache).parts[0] for path in after.keys() - before} == {"data"}
     _assert_same_end(left.run("new"), left.run("finished"))
 
 
@@ -194,7 +198,9 @@ def test_half_a_pretraining_run_and_its_mlflow_run_are_continued(left):
     first, ((tracked, so_far),) = _steps(run), left.in_mlflow("pretrain").items()
     assert (len(first), so_far) == (HALF, ("KILLED", ALL_STEPS[:HALF]))
 
-    nodewise("run", left.config("pretrain"), cwd=left.folder)
+    said = nodewise("run", left.config("pretrain"), cwd=left.folder)
+
+    assert "tokens that an earlier nodewise made" in said
 
     # A step that was trained again would have another time.
     assert _steps(run)[:HALF] == first

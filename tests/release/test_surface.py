@@ -14,6 +14,13 @@ from tests.support.needs import CHECKOUT
 
 HERE = Path(__file__).parent
 TARGETS = {"all", "preprocess", "convert", "train", "tasks", "sweep", "scale", "doctor"}
+# A release's limits, and the wider ones that have replaced them.
+_WIDENED = {
+    f'data.valid_share takes {kind} {{"exclusiveMaximum": 1, "exclusiveMinimum": 0}}': (
+        f'data.valid_share takes {kind} {{"exclusiveMaximum": 1, "minimum": 0}}'
+    )
+    for kind in ("number", "string")
+}
 
 # Keys that decide the result, away from their defaults. None may drop out of an identity.
 _TRAIN = {
@@ -140,7 +147,8 @@ def today(surface_of):
 
 @pytest.mark.parametrize("part", ["commands", "json", "config", "targets", "identities"])
 def test_nothing_is_dropped_or_changed(part, released, today):
-    lost, new = (sorted({*a[part]} - {*b[part]}) for a, b in ((released, today), (today, released)))
+    then = {_WIDENED.get(fact, fact) for fact in released[part]}
+    lost, new = sorted(then - {*today[part]}), sorted({*today[part]} - then)
     assert not lost, "\n".join(["Only in the release:", *lost, "Only today:", *new])
 
 

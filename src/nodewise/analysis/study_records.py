@@ -90,6 +90,8 @@ class Study(BaseModel):
     is_over_budget: bool = False
     # Of a scaling study: the points of `strong` and of `weak`.
     curves: dict[str, list[Point]] = {}
+    # The version of the code that made its trials' tokens.
+    tokenising: int = 1
 
     @property
     def only_times(self) -> bool:

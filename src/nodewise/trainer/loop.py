@@ -103,7 +103,8 @@ def _judge(
 def _is_validated(task: TrainTask, step: int) -> bool:
     config = task.run.config
     may_be_best = config.train.seeks_best and step == task.steps
-    return bool(config.eval.every) and (step % config.eval.every == 0 or may_be_best)
+    validates = task.run.validates and bool(config.eval.every)
+    return validates and (step % config.eval.every == 0 or may_be_best)
 
 
 def _validate(trainer: Trainer, method: Steps, run: RunSpec) -> Metrics:

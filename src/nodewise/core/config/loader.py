@@ -18,7 +18,7 @@ FILL_IN = "FILL-IN"
 # A later layer that sets one of these clears the other.
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 # A later layer adds to these.
-MERGED = ("cluster.env", "engine.args")
+MERGED = ("cluster.env", "engine.args", "data.template_args")
 
 
 @dataclass(frozen=True)

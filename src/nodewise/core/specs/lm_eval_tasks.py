@@ -1,6 +1,7 @@
 """Tasks of lm-evaluation-harness."""
 
 from pathlib import Path
+from typing import Any
 
 from nodewise.core.specs.files import InputFile, Spec
 
@@ -32,3 +33,4 @@ class HarnessSpec(Spec):
     devices: int
     # Names the scores: the tasks, these settings and the trained model.
     identity: str
+    template_args: dict[str, Any] = {}

@@ -56,6 +56,11 @@ class RunSpec(Spec):
         return self.config.train.engine == "mcore"
 
     @property
+    def validates(self) -> bool:
+        """If not, `valid_data` is the training data, and is never evaluated."""
+        return self.valid_data.rows != "all"
+
+    @property
     def reward_identity(self) -> list[list[str | None]]:
         """By content, so that a reward file may move."""
         return [[r.name, r.source and fingerprint(r.source)] for r in self.rewards]

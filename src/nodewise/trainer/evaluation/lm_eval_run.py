@@ -13,6 +13,7 @@ from lm_eval.utils import handle_non_serializable
 
 from nodewise.core.specs.lm_eval_tasks import HarnessSpec, TaskSet
 from nodewise.core.storage.files import write_text
+from nodewise.data.preprocessing.tokenizer import load_tokenizer
 from nodewise.errors import NodewiseError, UserError, did_you_mean
 from nodewise.trainer.evaluation.lm_eval_data import saved_data
 
@@ -86,7 +87,12 @@ def score(harness: HarnessSpec, model: Any, tokenizer: Path, result: Path, sampl
 
     entry = harness.tasks.entry
     manager, wanted = _tasks_in(harness.tasks, entry)
-    wrapped = HFLM(model, tokenizer=str(tokenizer), batch_size=harness.batch_size)
+    wrapped = HFLM(
+        model,
+        tokenizer=load_tokenizer(tokenizer),
+        batch_size=harness.batch_size,
+        chat_template_args=harness.template_args,
+    )
     with saved_data(entry, may_fetch=False), _refusals(harness):
         found = lm_eval.simple_evaluate(
             model=wrapped,

@@ -64,7 +64,7 @@ def prepare_run(run: RunSpec) -> PreparedRun:
         run=run,
         steps=state.steps,
         done=done,
-        evaluate=[model for model in _MODELS if not folder.evaluation(model).exists()],
+        evaluate=[m for m in _MODELS if run.validates and not folder.evaluation(m).exists()],
         validations=Validations.of(run.config, lines, state.steps, state.evaluation_changed_after),
         recent=_recent(run, lines),
         passed_over=passed_over,
@@ -111,6 +111,7 @@ def _new_state(run: RunSpec) -> RunState:
         length=identity.length_keys(run),
         status="running",
         origin=run.origin,
+        tokenising=(run.train_data.tokenising, run.valid_data.tokenising),
     )
 
 

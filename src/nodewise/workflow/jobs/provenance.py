@@ -52,7 +52,10 @@ def begin_segment(task: TrainTask, code: Code) -> None:
             "files": {_name(file.path, run.model.source): file.digest for file in run.model.files},
             "converted": str(run.model.entry) if run.is_mcore else None,
         },
-        "data": {"train": _data(run, run.train_data), "valid": _data(run, run.valid_data)},
+        "data": {
+            "train": _data(run, run.train_data),
+            "valid": _data(run, run.valid_data) if run.validates else {"files": {}},
+        },
         "rewards": [reward.model_dump(mode="json") for reward in run.rewards],
         "segments": [*_earlier_segments(path), segment],
     }

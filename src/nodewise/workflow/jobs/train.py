@@ -137,6 +137,10 @@ def _run(job: Job, task: TrainTask) -> None:
             _launch(job, last)
     if not wait_for_file(folder.export, 0 if job.cause else _VISIBLE_S):
         raise job.interruption()
+    if not plan.run.validates:
+        write_json(folder.eval_metrics, {"not_evaluated": "data.valid_share is 0"})
+        shutil.rmtree(folder.copied_back, ignore_errors=True)
+        return
     if task.evaluate and not plan.run.is_mcore and (reason := evaluate_export(job)):
         write_json(folder.eval_metrics, {"not_evaluated": reason})
         return

@@ -19,6 +19,7 @@ from nodewise.engines.registry import ENGINES
 from nodewise.errors import UserError
 from nodewise.models.resolve import has_chat_template
 from nodewise.workflow.plan.origin import check_origin, origin_warnings
+from nodewise.workflow.plan.stored_tokens import is_earlier_entry, token_warnings
 
 # The rest of a longer file is checked by the preprocessing job, before any device is asked for.
 _ROWS_CHECKED_HERE = 20_000
@@ -51,7 +52,7 @@ def check_inputs(run: RunSpec) -> None:
         key = f"{config.method.name}.stop_ids"
         raise UserError(f"{key} must be below the model's vocab_size, {model.vocab_size}.")
     for data in (run.train_data, run.valid_data):
-        for _, rows in _first_rows(data) if run.rewards else ():
+        for _, rows in _first_rows(data) if run.rewards and not is_earlier_entry(data) else ():
             check_references(run.rewards, rows)
         if data.entry.exists():
             if (largest := read_summary(data.entry).largest_id) >= model.vocab_size:
@@ -68,6 +69,8 @@ def _check_best_can_be_told(run: RunSpec) -> None:
     key = "train.export: best" if config.train.export == "best" else "train.early_stopping"
     if not config.train.seeks_best:
         return
+    if not run.validates:
+        raise UserError(f"{key} goes by validations, so data.valid_share cannot be 0.")
     if not config.eval.every:
         raise UserError(f"{key} goes by validations, so eval.every cannot be 0.")
     if config.method.generates and not config.eval_tokens:
@@ -126,8 +129,11 @@ def input_warnings(run: RunSpec) -> Iterator[str]:
     yield from origin_warnings(run)
     yield from run.model.warnings
     yield from source_warnings(run)
+    yield from token_warnings(run)
+    if run.config.eval.every and not run.validates:
+        yield "eval.every has no effect, as data.valid_share is 0"
     for side, data in (("training", run.train_data), ("validation", run.valid_data)):
-        if run.is_mcore and data.entry.exists():
+        if run.is_mcore and data.entry.exists() and (side == "training" or run.validates):
             yield from (f"{side} data: {text}" for text in read_summary(data.entry).warnings())
 
 

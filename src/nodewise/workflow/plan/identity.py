@@ -39,6 +39,8 @@ class RunState(BaseModel):
     origin: Origin | None = None
     # The step after which `evaluation` last changed.
     evaluation_changed_after: int = 0
+    # The versions of the code that made its training and validation tokens.
+    tokenising: tuple[int, int] = (1, 1)
 
     def save(self, folder: RunFolder) -> None:
         write_json(folder.state, self.model_dump(mode="json"))

@@ -52,6 +52,7 @@ def plan_tasks(given: Config, run: RunSpec) -> HarnessSpec:
         fewshot=settings.task_fewshot,
         limit=settings.task_limit,
         chat_template=settings.task_chat_template,
+        template_args=given.data.template_args,
         batch_size=settings.task_batch_size,
         devices=cluster.ranks_per_node[0] if is_spread else 1,
         identity=fingerprint(

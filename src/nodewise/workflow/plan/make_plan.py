@@ -19,7 +19,7 @@ from nodewise.core.storage.run_folder import RunFolder
 from nodewise.engines.registry import check_layout
 from nodewise.errors import NodewiseError, UserError
 from nodewise.models.checkpoints.folders import last_whole_step
-from nodewise.workflow.plan import identity, lm_eval_plan
+from nodewise.workflow.plan import identity, lm_eval_plan, stored_tokens
 from nodewise.workflow.plan.checks import check_inputs
 from nodewise.workflow.plan.code_snapshot import describe_code
 from nodewise.workflow.plan.inputs import resolve_inputs
@@ -52,12 +52,14 @@ def make_plan(
     cluster = resolve_cluster(config.cluster, on_slurm, partition, dry_run)
     recorded = with_values(pinned.config, {"train.precision": _precision(pinned, cluster)})
     run = pinned.model_copy(update={"config": recorded.model_copy(update={"cluster": cluster})})
+    run = stored_tokens.of_run(run)
 
     has_tasks = with_tasks and "train" in goals and given.eval.tasks
     harness = lm_eval_plan.plan_tasks(given, run) if has_tasks else None
 
     chooses = "train" in goals and config.parallel.auto
     sweep = plan_sweep(run, resolve_inputs) if "sweep" in goals or chooses else None
+    sweep = sweep and stored_tokens.of_sweep(sweep, run)
     runs = [*(sweep.variants.values() if sweep else ()), *([run] if {*goals} - {"sweep"} else ())]
     for each in runs:
         check_inputs(each)
@@ -66,7 +68,7 @@ def make_plan(
 
     # Another framework's trainer reads the files as they come.
     ours, theirs = [r for r in runs if r.is_mcore], [r for r in runs if not r.is_mcore]
-    data = {d.key: d for r in ours for d in (r.train_data, r.valid_data) if not d.entry.exists()}
+    data = {d.entry: d for r in ours for d in (r.train_data, r.valid_data) if not d.entry.exists()}
     models = {r.model.key: r.model for r in ours if not r.model.entry.exists()}
     needed: list[DataSpec | ModelSpec] = [*data.values(), *models.values()]
     needed += [spec for r in theirs for spec in (r.model, r.train_data, r.valid_data)]

@@ -44,6 +44,8 @@ def why_start_afresh(folder: RunFolder, run: RunSpec) -> str:
         )
     if steps and done > steps:
         return f"{_length_key(before, run)} changed, and the run is past step {steps} already"
+    if run.is_mcore and before.tokenising[0] != run.train_data.tokenising:
+        return "the run's tokens were made by another version of nodewise"
     has_its_export = folder.export.exists() and steps == before.steps
     is_gone = before.status == "finished" and not done and not has_its_export
     return "the finished run's checkpoints are gone" if is_gone else ""

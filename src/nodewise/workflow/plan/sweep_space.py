@@ -155,6 +155,10 @@ def plan_sweep(run: RunSpec, resolve: Callable[[Config], RunSpec]) -> SweepSpec:
         variants[fingerprint(part)] = (
             resolve(with_values(config, unpinned | part, "sweep.space")) if part else run
         )
+    if not all(r.validates for r in variants.values()) and any(
+        name.startswith("eval/") for name in config.sweep.objectives
+    ):
+        raise UserError("sweep.objective needs validation data, but data.valid_share is 0.")
     measured = identity_of(config, space, variants, config.sweep.objectives)
     identity = fingerprint([measured, repr(space), config.sweep.objectives])
     sweep = SweepSpec(space=space, identity=identity, variants=variants)

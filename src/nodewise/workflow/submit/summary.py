@@ -23,6 +23,7 @@ from nodewise.workflow.plan.identity import read_state
 from nodewise.workflow.plan.lm_eval_plan import with_tasks_of
 from nodewise.workflow.plan.plan import Plan
 from nodewise.workflow.plan.resumption import what_is_set_aside
+from nodewise.workflow.plan.stored_tokens import sweep_token_warnings
 
 
 def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
@@ -49,6 +50,7 @@ def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
         where = f"{', '.join(cluster.hosts)}, by SSH" if cluster.launcher == "ssh" else platform
         lines.append(f"On {where}: {' + '.join(map(str, cluster.ranks_per_node))} ranks")
     warnings = (run_warnings if goal == "train" else input_warnings)(plan.run)
+    warnings = iter(dict.fromkeys([*warnings, *sweep_token_warnings(plan.sweep)]))
     return "\n".join([*lines, *(f"Warning: {text}." for text in warnings)])
 
 

@@ -18,6 +18,7 @@ from nodewise.analysis.study_records import (
     Trial,
 )
 from nodewise.core.config.loader import to_yaml
+from nodewise.core.specs.data import TOKENISING
 from nodewise.core.storage.files import PRIVATE, write_text
 from nodewise.core.storage.lock import locked
 from nodewise.core.storage.run_folder import StudyFolder
@@ -25,6 +26,7 @@ from nodewise.errors import NodewiseError
 from nodewise.workflow.jobs import liveness
 from nodewise.workflow.jobs.earlier import set_aside
 from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.plan.stored_tokens import sweep_token_warnings
 
 _NOT_RETRIED = (OUT_OF_MEMORY, DIVERGED)
 
@@ -60,6 +62,7 @@ class TrialStore:
                     note(f"The settings changed. The earlier study is kept in {kept}.")
                 objectives = ["throughput"] if plan.scale else plan.run.config.sweep.objectives
                 study = Study(id=uuid.uuid4().hex, identity=spec.identity, objectives=objectives)
+                study.tokenising = TOKENISING
             study.status, study.is_over_budget, study.submission = (
                 "running",
                 False,
@@ -68,6 +71,8 @@ class TrialStore:
             study.curves = plan.scale.curves if plan.scale else {}
             write_text(self.folder.config, to_yaml(plan.recorded), PRIVATE)
             study.save(self.folder)
+        for warning in sweep_token_warnings(plan.sweep):
+            note(f"Warning: {warning}.")
         self.abandon(lambda trial: trial.submission != self._submission or self._owns(trial))
 
     @contextlib.contextmanager
