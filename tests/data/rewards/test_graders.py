@@ -39,6 +39,9 @@ from tests.support.needs import shared
         ("\\boxed{18}\n#### Step 5: check", "18", True),
         (r"\boxed{\text{Paris}}", "Paris", True),
         pytest.param("1/0 " + "9" * 5000, "9", False, id="endless digits"),
+        (r"\boxed{2\frac{1}{2}}", "10.5", False),
+        (r"\boxed{2\frac12}", "2.5", True),
+        (r"$\boxed{2\frac{1}{2}}$ or $\boxed{\frac{5}{2}}$", "2.5", True),
         ("2001-02-03", "1999-02-03", False),
     ],
 )
@@ -79,6 +82,120 @@ def test_being_right_being_marked_and_being_found_are_told_apart(grader, complet
 )
 def test_maths_is_compared_as_maths(completion, reference, correct):
     assert graders.math(completion, reference).correct == correct
+
+
+@pytest.mark.parametrize("grader", graders.GRADERS.values())
+@pytest.mark.parametrize(
+    "completion",
+    [
+        r"\boxed{5, 6, 7 and 8}",
+        r"\boxed{5 or 8}",
+        r"\boxed{5 \text{ or } 8}",
+        r"\boxed{either 5 or maybe 8}",
+        r"\boxed{5 cats and 8 dogs}",
+        r"\boxed{5, \boxed{8}}",
+        r"$\boxed{5}$ or $\boxed{8}$",
+        r"\boxed{5}, \boxed{6}\quad\boxed{8}",
+        "<answer>5</answer> <answer>8</answer>",
+        "<answer>The answer is 8 or 5</answer>",
+        "#### perhaps 5, perhaps 8",
+        r"\boxed{sqrt(8)}",
+        r"\boxed{2*sqrt(8)}",
+        r"\boxed{8 pi}",
+        r"\boxed{8xyz}",
+        r"\boxed{8x}",
+        r"\boxed{x + 8}",
+        r"\boxed{8^n}",
+        r"\boxed{8!}",
+        r"\boxed{x < 8}",
+        "\\boxed{\u221a8}",
+    ],
+)
+def test_a_list_of_guesses_is_wrong_and_so_is_a_formula_that_holds_the_number(grader, completion):
+    assert not grader(completion, "8").correct
+
+
+@pytest.mark.parametrize("grader", graders.GRADERS.values())
+@pytest.mark.parametrize(
+    "completion",
+    [
+        r"So $\fbox{8}$, in 2 steps.",
+        r"So \boxed {8} in 2 steps.",
+        r"So $\boxed 8$ in 2 steps.",
+        r"\boxed{\boxed{8}} in 2 steps",
+        r"\boxed{8} and \boxed{8}",
+        r"First \boxed{5}. No, that is wrong: \boxed{8}",
+        r"Use \boxed{ to mark it: \boxed{8}",
+        r"\boxed{\displaystyle 8}",
+        r"\boxed{x = 8}",
+        r"\boxed{8 \text{ cm}^2}",
+        "<answer>It is 8 apples.</answer>",
+        "<answer>A total of 8</answer>",
+        "#### **8**",
+    ],
+)
+def test_a_right_number_is_right_however_it_is_marked(grader, completion):
+    assert grader(completion, "8") == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "correct"),
+    [
+        ("7", "5 and 7", False),
+        ("7, 5", "5 and 7", True),
+        (r"5}$ and $\boxed{7", "5, 7", True),
+        ("7", "5 cats and 7 dogs", False),
+        ("6", "6pqr", False),
+        ("6rqp", "6pqr", True),
+        ("5", "5*sqrt(3)", False),
+        (r"5\sqrt{3}", "5*sqrt(3)", True),
+        (r"5\sqrt{3}", "5*sqrt(3) metres", True),
+        ("3", "5*sqrt(3) metres", False),
+        (r"\frac{\pi}{2}", "pi/2", True),
+        ("2", "2*cos(x)", False),
+        (r"2\cos x", "2*cos(x)", True),
+        ("5", "She has 3, buys 2, and ends with 5.", True),
+        ("5", "The answer is 5 because it follows 4.", True),
+        (r"\text{Monday}", "Monday", True),
+        (r"\{1, 2\}", r"\{2, 1\}", True),
+    ],
+)
+def test_a_reference_with_letters_is_read_whole(answer, reference, correct):
+    assert graders.math(f"$\\boxed{{{answer}}}$", reference).correct == correct
+
+
+@pytest.mark.parametrize("grader", [graders.match, graders.math])
+@pytest.mark.parametrize(
+    ("answer", "correct"),
+    [
+        *((a, True) for a in ("(C)", "C)", "C.", "**C**", r"\text{(C) the moon}", "Option C")),
+        *((a, True) for a in ("C: the moon", "C. A red moon", "C: both A and B")),
+        *((a, False) for a in ("D", "(D) C", "C, D", "C or D", "(C) or (D)", "C. D. E.", "C) D")),
+        *((a, False) for a in ("C: the moon, D: the sun", "Cats", "C major")),
+    ],
+)
+def test_an_option_is_known_by_its_letter_if_it_is_the_only_one(grader, answer, correct):
+    assert grader(f"\\boxed{{{answer}}}", "C").correct == correct
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "cell", "correct"),
+    [
+        ("match", "Twelve", ["12", "twelve"], True),
+        ("match", "12.0", ["12", "twelve"], True),
+        ("match", "13", ["12", "twelve"], False),
+        ("match", "12, twelve, 13", ["12", "twelve"], False),
+        ("gsm8k", "12", ["twelve", "12"], True),
+        ("gsm8k", "12", [12], True),
+        ("gsm8k", "12", '["12"]', True),
+        ("match", "Oslo", "['Oslo']", True),
+        ("match", "a", '["a", "b"]', False),
+        ("match", '["a"]', '["a"]', True),
+        ("math", "1", "[1, 2]", False),
+    ],
+)
+def test_any_of_a_list_of_references_is_right(name, answer, cell, correct):
+    assert graders.grade(name, f"<answer>{answer}</answer>", cell).correct == correct
 
 
 @pytest.mark.parametrize(

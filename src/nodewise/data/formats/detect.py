@@ -9,6 +9,7 @@ from nodewise.data.formats import cells
 from nodewise.data.formats.columns import Columns, Fields, Tags, fields_of
 from nodewise.data.formats.messages import chat_of, exchange, read_turns
 from nodewise.data.formats.prompts import question_turns, read_prompt
+from nodewise.data.formats.untrainable import checked_chat, checked_prompt
 from nodewise.data.readers.records import PIECE_CHARACTERS, pieces
 from nodewise.data.rows import Chat, Message, RawRecord, Row, Text, Tokens
 from nodewise.errors import UserError
@@ -53,7 +54,7 @@ def _row(record: RawRecord, kind: RowKind, columns: Columns, tags: Tags) -> Chat
         raise ValueError(f"a row must be an object with named fields, not {value!r:.40}")
     row, mapped = fields_of(value, columns)
     if kind is RowKind.PROMPTS:
-        return read_prompt(where, row, value, mapped, tags)
+        return checked_prompt(read_prompt(where, row, value, mapped, tags), row)
     # A column that the user has named must not lose to a format that has no use for it.
     found = next((f for f in FORMATS if _fits(f, row, mapped)), None)
     if "text" in row and mapped <= {"text"} and (kind is RowKind.TEXT or found is None):
@@ -62,7 +63,8 @@ def _row(record: RawRecord, kind: RowKind, columns: Columns, tags: Tags) -> Chat
         raise ValueError(_no_format(row, kind))
     if kind is RowKind.TEXT:
         raise ValueError("pretraining needs a `text` column. For chats, set train.method: sft")
-    return chat_of(where, found.turns(row, tags), row, {*found.needs, *found.optional})
+    chat = chat_of(where, found.turns(row, tags), row, {*found.needs, *found.optional})
+    return checked_chat(chat, row)
 
 
 def _is_whole_table(value: object) -> bool:

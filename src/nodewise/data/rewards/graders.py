@@ -2,14 +2,15 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?{_DECIMAL}(?:/(?=0*[1-9])\d+)?")
-_HASHES = re.compile(rf"(?m)(?:^[ \t]*####[ \t]*(\S.*)|####[ \t]*({_NUMBER.pattern})\.?)\Z")
-_TEXT = r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}"
+from nodewise.data.rewards.formulas import formula_in
+from nodewise.data.rewards.marked_answers import NUMBER, marked_answer, said
+
+_TEXT = r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}"
 # From the ways in which LaTeX writes a plain number, with or without a unit, to that number.
 _SPELLINGS = [
     (r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ","),
@@ -17,8 +18,23 @@ _SPELLINGS = [
     (r"\\([$%])", r"\1"),
     (r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2"),
     (rf"{_TEXT}(?:\^\{{?\d\}}?)?", r" \1 "),
-    (r"\^\{?\\circ\}?|\\[,;!() ]", " "),
+    (r"\^\{?\\circ\}?|\\[,;!() ]|\\displaystyle|\\q?quad", " "),
 ]
+# A whole number and a fraction.
+_MIXED = re.compile(r"(?<![\d.])(\d{1,99}) ?\\[dt]?frac\{(\d{1,99})\}\{(\d{1,99})\}")
+# With any of these, a marked number is only a part of the answer: a root, a bound, a multiple.
+_NOT_THE_NUMBER = re.compile(
+    r"[\\<>≤≥≠±√∛π∞]|\d(?:\s*\^|[²³!½¼¾]|[abin]\b|[xyz]{1,3}\b)|\b(?:not|or)\b"
+    r"|(?<![a-z])(?:sqrt|pi|log|ln|exp|sin|cos|tan)(?![a-z])"
+    r"|\d\s*[-+*/]\s*[a-z]\s*$(?<!/[a-z])|\b[a-z]\s*[+*/^]\s*\d"
+)
+# A question's options are named by letters. An answer may repeat the text of the one it takes.
+_LETTER = re.compile(r"\(?([A-Z])\)?")
+_CHOICE = re.compile(
+    r"(?i:(?:the )?(?:answer|option|choice)(?: is)?:? )?\(?([A-Za-z])(?:\)|[:.](?= |$)| - |$)(.*)"
+)
+_MORE_CHOICES = re.compile(r"(?<![\w'])[A-Z][):.] |\([A-Za-z]\)|^(?:\W|\b(?:[A-Z]|and|or)\b)*+$")
+_LIST_OF_ONE = re.compile(r"""\s*\[\s*(?:"([^"\\]+)"|'([^'\\]+)')\s*\]\s*""")
 
 
 class Grade(NamedTuple):
@@ -33,34 +49,29 @@ def gsm8k(completion: str, reference: str) -> Grade:
     if (expected := number_in(reference)) is None:
         raise ValueError(f"the reference {reference[-60:]!r} does not end in a marked number")
     if (given := final_answer(completion)) is None:
-        numbers = _NUMBER.findall(_respelled(_said(completion)))[-1:]
+        numbers = NUMBER.findall(_respelled(said(completion)))[-1:]
         return Grade(list(map(_value, numbers)) == [expected], False, bool(numbers))
-    numbers = _NUMBER.findall(given := _respelled(given))
-    # Any LaTeX that is left makes it another number, as with a root or a multiple of pi.
-    return Grade(
-        list(map(_value, numbers)) == [expected] and "\\" not in given, True, bool(numbers)
-    )
+    numbers = NUMBER.findall(given := _respelled(given))
+    is_whole = not _NOT_THE_NUMBER.search(re.sub(r"</?answer>", "", given))
+    return Grade(list(map(_value, numbers)) == [expected] and is_whole, True, bool(numbers))
 
 
 def math(completion: str, reference: str) -> Grade:
     """Equal as mathematics. This can take for ever, so only a worker with a deadline calls it."""
     from math_verify import parse, verify
 
-    def expressions(text: str, is_bare: bool) -> list[object]:
-        """A bare answer is a formula, unless it has words: then the formula is among them."""
-        if is_bare and not re.search(
-            r"(?<![\\a-zA-Z])[a-zA-Z]{3,}", re.sub(r"\{\w+\}|" + _TEXT, "", text)
-        ):
-            return parse(f"\\boxed{{{text.strip().strip('$')}}}", **options)
-        return parse(text, **options) or (parse(f"\\boxed{{{text}}}", **options) if is_bare else [])
+    def expressions(text: str, is_reference: bool) -> list[object]:
+        return parse(f"\\boxed{{{formula_in(text, is_reference)}}}", **options)
 
     # It warns that we have turned off its own timeouts, which only work on a main thread.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     options: dict[str, Any] = {"parsing_timeout": None, "raise_on_error": True}
-    if not (expected := expressions(final_answer(reference) or _said(reference), True)):
+    if chosen := _choice(completion, reference):
+        return chosen
+    if not (expected := expressions(final_answer(reference) or said(reference), True)):
         raise ValueError(f"math-verify cannot read the reference {reference[-60:]!r}")
     given = final_answer(completion)
-    found = expressions(given or _said(completion), given is not None)
+    found = expressions(given, False) if given else parse(said(completion), **options)
     return Grade(verify(expected, found, timeout_seconds=None), given is not None, bool(found))
 
 
@@ -69,14 +80,40 @@ def match(completion: str, reference: str) -> Grade:
     if number_in(reference) is not None:
         return gsm8k(completion, reference)
     expected, given = final_answer(reference), final_answer(completion)
-    texts = _plain(given or _said(completion)), _plain(expected or _said(reference))
+    texts = [_plain(t).casefold() for t in (given or said(completion), expected or said(reference))]
+    is_right = _choice(completion, reference) is not None
     if expected:
-        return Grade(len({t.replace(" ", "") for t in texts}) == 1, bool(given), bool(texts[0]))
-    return Grade(texts[0] == texts[1], True, bool(texts[0]))
+        is_right |= len({text.replace(" ", "") for text in texts}) == 1
+        return Grade(is_right, bool(given), bool(texts[0]))
+    return Grade(is_right or texts[0] == texts[1], True, bool(texts[0]))
 
 
 GRADERS: dict[str, Callable[[str, str], Grade]] = {"gsm8k": gsm8k, "math": math, "match": match}
 BUILT_IN = (*GRADERS, "format")
+
+
+def grade(name: str, completion: str, cell: Any) -> Grade:
+    """By the best of the references that a row's `ground_truth` holds."""
+    if not (references := references_in(cell, name)):
+        raise ValueError(f"the row has no reference that {name} can use, but {cell!r:.60}")
+    return max(GRADERS[name](completion, reference) for reference in references)
+
+
+def references_in(cell: Any, grader: str) -> list[str]:
+    """A list of texts gives the answers that count as right.
+
+    Several numbers may be one answer, such as a point, and so may a list that is written as text.
+    """
+    found = cell if isinstance(cell, list) else [cell]
+    if len(found) == 1 and type(found[0]) in (int, float):
+        found = [f"{found[0]:f}" if "e" in str(found[0]) else str(found[0])]
+    if not all(isinstance(text, str) for text in found):
+        return []
+    if isinstance(cell, list):
+        found = list(filter(str.strip, found))
+    elif one := _LIST_OF_ONE.fullmatch(found[0]):
+        found = [one[1] or one[2], cell]
+    return [text for text in found if grader != "gsm8k" or number_in(text) is not None]
 
 
 def is_well_formed(completion: str) -> bool:
@@ -86,34 +123,39 @@ def is_well_formed(completion: str) -> bool:
 
 
 def final_answer(text: str) -> str | None:
-    """What follows a closing `####`, or stands in the last `\\boxed{}` or `<answer>` element."""
-    text = _said(text).rstrip()
-    marked = _HASHES.search(text)
-    # A last line of words may be a Markdown heading, so a box counts for more.
-    if marked and (_NUMBER.match(marked[1] or marked[2]) or "\\boxed{" not in text):
-        return marked[1] or marked[2]
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for place, character in enumerate(rest if found else ""):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[:place].strip() or None
-    _, opened, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return (inside.strip() or None) if opened else None
+    """A number that is marked twice over, as `0.5` and as `1/2`, is no list."""
+
+    def meaning(item: str) -> Fraction | str:
+        plain = _respelled(item).strip()
+        return _value(plain) if NUMBER.fullmatch(plain) else item
+
+    return marked_answer(text, meaning)
 
 
 def number_in(reference: str) -> Fraction | None:
     """The reference's final answer, or the whole of it, if that is a number."""
-    text = _respelled(final_answer(reference) or _said(reference)).strip()
-    return _value(text) if _NUMBER.fullmatch(text) else None
+    text = _respelled(final_answer(reference) or said(reference)).strip()
+    return _value(text) if NUMBER.fullmatch(text) else None
 
 
-def _said(text: str) -> str:
-    """Without the think block, which runs to the end if it was never closed."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+def _choice(completion: str, reference: str) -> Grade | None:
+    """A right grade, if the reference is an option's letter and the answer takes that one alone."""
+    if not (letter := _LETTER.fullmatch(_plain(final_answer(reference) or said(reference)))):
+        return None
+    given = final_answer(completion)
+    chosen = _CHOICE.fullmatch(_plain(given or said(completion)))
+    if not chosen or chosen[1].upper() != letter[1]:
+        return None
+    if chosen[2] and _MORE_CHOICES.search(chosen[2]):
+        return None
+    return Grade(True, given is not None, True)
 
 
 def _respelled(text: str) -> str:
+    text = re.sub(
+        r"\\[dt]?frac\s*(?:\{(\d+)\}|(\d))\s*(?:\{(\d+)\}|(\d))", r"\\frac{\1\2}{\3\4}", text
+    )
+    text = _MIXED.sub(lambda n: f"{int(n[1]) * int(n[3]) + int(n[2])}/{n[3]}", text)
     for pattern, plain in _SPELLINGS:
         text = re.sub(pattern, plain, text)
     return text
@@ -126,4 +168,8 @@ def _value(number: str) -> Fraction:
 
 
 def _plain(text: str) -> str:
-    return " ".join(re.sub(_TEXT, r"\1", text).casefold().split()).rstrip(".")
+    """Without LaTeX's or Markdown's emphasis, extra spaces and a closing full stop."""
+    text = re.sub(_TEXT, r"\1", unicodedata.normalize("NFC", text).replace("\u2019", "'"))
+    text = " ".join(re.sub(r"\\[ ,;]", " ", text).split()).rstrip(".")
+    emphasised = re.fullmatch(r"(\*\*|\$)([^*$]+)\1", text)
+    return emphasised[2].strip().rstrip(".") if emphasised else text

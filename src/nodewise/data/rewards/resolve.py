@@ -1,13 +1,16 @@
 """Turns `grpo.rewards` into what jobs are given, and checks it without running any of it."""
 
+import contextlib
 import itertools
 import symtable
 import tokenize
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from nodewise.core.config.sections.rollouts import Rollouts
 from nodewise.core.specs.run import RewardSpec
+from nodewise.data.formats.untrainable import UntrainableRow
 from nodewise.data.rewards import graders
 from nodewise.data.rows import Chat, Row
 from nodewise.errors import UserError, did_you_mean
@@ -50,16 +53,23 @@ def _resolve(text: str, weight: float) -> RewardSpec:
 
 def check_references(rewards: Sequence[RewardSpec], rows: Iterable[Row]) -> None:
     names = [reward.name for reward in rewards if reward.is_grader]
-    for row in itertools.islice(rows, _ROWS_CHECKED if names else 0):
-        assert isinstance(row, Chat)
-        if not isinstance(reference := row.columns.get("ground_truth"), str):
-            raise UserError(
-                f"{row.where}: the {names[0]} reward needs a reference, as text in `answer`,"
-                " `solution` or `reward_model.ground_truth`. Or set grpo.rewards to your own"
-                " file.py:function."
-            )
-        if "gsm8k" in names and graders.number_in(reference) is None:
-            raise UserError(
-                f"{row.where}: the gsm8k reward needs a number, but the reference is"
-                f" {reference[-60:]!r}. Set grpo.rewards to math or match."
-            )
+    # Such a row is refused when it is to be tokenised. A stored run carries on with its tokens.
+    with contextlib.suppress(UntrainableRow):
+        for row in itertools.islice(rows, _ROWS_CHECKED if names else 0):
+            assert isinstance(row, Chat)
+            _check_reference(row.where, row.columns.get("ground_truth"), names)
+
+
+def _check_reference(where: str, cell: Any, names: list[str]) -> None:
+    if not (references := graders.references_in(cell, "match")):
+        found = "" if cell is None else f" The row has {cell!r:.60}."
+        raise UserError(
+            f"{where}: the {names[0]} reward needs a reference, as text or a list of texts in"
+            f" `answer`, `solution` or `reward_model.ground_truth`.{found} Or set grpo.rewards to"
+            " your own file.py:function."
+        )
+    if "gsm8k" in names and not graders.references_in(cell, "gsm8k"):
+        raise UserError(
+            f"{where}: the gsm8k reward needs a number, but the reference is"
+            f" {references[0][-60:]!r}. Set grpo.rewards to math or match."
+        )

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from nodewise.core.specs.run import RewardSpec, RunSpec
 from nodewise.core.storage.files import write_json, write_lines
+from nodewise.data.rewards.graders import references_in
 from nodewise.data.samples import Question, Samples
 from nodewise.trainer.evaluation.loss import validation_loss
 from nodewise.trainer.model.interface import Model
@@ -50,7 +51,7 @@ def evaluate(model: Model, run: RunSpec) -> Evaluation:
 
 def _answer(model: Model, run: RunSpec, questions: list[Question]) -> Evaluation:
     config, rewards = run.config, list(run.rewards)
-    has_references = all(isinstance(q.columns.get("ground_truth"), str) for q in questions)
+    has_references = all(references_in(q.columns.get("ground_truth"), "match") for q in questions)
     if statistics.first_grader(rewards) is None and has_references:
         rewards.append(RewardSpec(name="match", weight=0))
     grader, k = statistics.first_grader(rewards), config.eval.pass_k
@@ -70,6 +71,9 @@ def _answer(model: Model, run: RunSpec, questions: list[Question]) -> Evaluation
         if grader is not None:
             metrics |= statistics.grading(rollouts, grader)
             metrics["accuracy"] = metrics.pop("lenient_accuracy")
+            # A grader that was down has measured nothing, which is not an accuracy of 0.
+            if all(rollout.scores[grader].error for rollout in rollouts):
+                metrics |= dict.fromkeys(("accuracy", "strict_accuracy"))
         if run.rewards:
             metrics["reward"] = statistics.mean_reward(rollouts)
         if run.rewards and grader is not None and k:

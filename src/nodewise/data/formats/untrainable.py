@@ -1,0 +1,72 @@
+"""Refuses rows that fit a format, but whose other columns say that it would train them wrongly."""
+
+from typing import Any
+
+from nodewise.data.formats import cells
+from nodewise.data.formats.columns import Fields
+from nodewise.data.rows import Chat
+from nodewise.errors import UserError
+
+_PAIRS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+# The spellings of "this answer is bad". A `label` of 0 is more often the number of a class.
+_BAD = {"label": ("false",), "kto_tag": ("false", "0", "0.0")}
+_OWN_REFERENCES = ("reward_model", "ground_truth", "answer", "solution")
+_EMPTY = (None, "", [], {})
+
+
+class UntrainableRow(UserError):
+    """The row can be read, but must not be tokenised."""
+
+
+def checked_chat(chat: Chat, row: Fields) -> Chat:
+    """Some data sets repeat the chosen answer in `messages`, which is right to train on."""
+    _refuse_bad_answer(chat, row)
+    for chosen, rejected in _PAIRS:
+        if row.get(chosen) in _EMPTY or row.get(rejected) in _EMPTY:
+            continue
+        last = chat.messages[-1]
+        if last["role"] != "assistant" or last["content"].strip() not in _last_texts(row[chosen]):
+            why = f"the row is a preference pair, and its `{chosen}` answer would not be trained"
+            raise _refusal(chat, why, rejected)
+    return chat
+
+
+def checked_prompt(chat: Chat, row: Fields) -> Chat:
+    if chat.columns["ground_truth"] is not None and row.keys().isdisjoint(_OWN_REFERENCES):
+        _refuse_bad_answer(chat, row)
+    extra = row.get("extra_info")
+    # Parsing is slow, and few rows need it.
+    extra = cells.parsed(extra) if isinstance(extra, str) and "_kwargs" in extra else extra
+    extra = extra if isinstance(extra, dict) else {}
+    if extra.get("need_tools_kwargs", extra.get("tools_kwargs")):
+        why = "the row asks for tool calls during the rollout, which the mcore engine does not make"
+        raise _refusal(chat, why, "extra_info")
+    if extra.get("interaction_kwargs"):
+        why = "the row asks for replies during the rollout, which the mcore engine does not give"
+        raise _refusal(chat, why, "extra_info")
+    if str(agent := row.get("agent_name")).endswith("tool_agent"):
+        why = f"the row asks for verl's {agent:.40}, but the mcore engine calls no tools"
+        raise _refusal(chat, why, "agent_name")
+    return chat
+
+
+def _refuse_bad_answer(chat: Chat, row: Fields) -> None:
+    for name, spellings in _BAD.items():
+        if name in row and str(row[name]).strip().lower() in spellings:
+            why = f"the row holds a preference: its `{name}` marks the answer as a bad one"
+            raise _refusal(chat, why, name)
+
+
+def _last_texts(cell: Any) -> list[str]:
+    """A chosen answer is a text, a turn, or a list of turns."""
+    turn = cells.parsed(cell) if cells.holds_turns(cell) else cell
+    turn = turn[-1] if isinstance(turn, list) and turn else turn
+    texts = [turn.get("content"), turn.get("value")] if isinstance(turn, dict) else [turn]
+    return [str(text).strip() for text in texts if text is not None]
+
+
+def _refusal(chat: Chat, why: str, column: str) -> UntrainableRow:
+    return UntrainableRow(
+        f"{chat.where}: {why}. Use another train.engine, or leave such rows out. To train on them"
+        f" regardless, hide the column with {{path: FILE, columns: {{{column}: null}}}}."
+    )
