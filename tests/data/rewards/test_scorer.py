@@ -79,6 +79,14 @@ def test_verls_and_ms_swifts_forms_work_too(write):
         ("return 1.0", "a number for each completion, not 1.0"),
         ("return [1, 2]", "not [1, 2]"),
         ("return [float('nan')]", "not [nan]"),
+        ("return ['1']", "not ['1']"),
+        ("return {1: 0.5}", "not {1: 0.5}"),
+        ("return {1.0}", "not {1.0}"),
+        ("return b'1'", "not b'1'"),
+        ("return [[1.0]]", "not [[1.0]]"),
+        ("return [1j]", "not [1j]"),
+        ("return None", "not None"),
+        ("import os, time; os.fork() or time.sleep(60); os._exit(7)", "ended with status 7"),
         ("import os; os._exit(7)", "ended with status 7"),
     ],
 )
@@ -87,6 +95,66 @@ def test_a_failing_function_gives_an_error_and_not_a_score(body, error, write):
     with _scorer(f"{file}:f") as scorer:
         assert error in scorer.submit("bad", {}).result()[0].error
         assert scorer.submit("good", {}).result()[0].value == 1
+
+
+def test_numbers_of_any_library_are_scores_and_verls_form_may_be_awaited(write):
+    file = write("""
+        import decimal, numpy
+        def array(completions): return numpy.array([0.5], dtype="float32")
+        def exact(completions): return (decimal.Decimal("0.5") for _ in completions)
+        async def verl(solution_str): return {"score": numpy.bool_(True)}
+        def text(solution_str): return {"score": "1"}
+    """)
+    with _scorer(*(f"{file}:{name}" for name in ("array", "exact", "verl", "text"))) as scorer:
+        *good, bad = scorer.submit("", {}).result()
+    assert [(score.value, score.error) for score in good] == [(0.5, None), (0.5, None), (1, None)]
+    assert "not {'score': '1'}" in bad.error
+
+
+@pytest.mark.parametrize(("child", "status"), [("return [-1]", 0), ("sys.exit(3)", 3), ("1/0", 1)])
+def test_a_child_that_a_reward_has_forked_gives_no_score(child, status, write):
+    file = write(f"""
+        import os, sys
+        if pid := os.fork():
+            os.waitpid(pid, 0)
+        def f(completions):
+            if not (pid := os.fork()):
+                {child}
+            return [len(completions[0]) + 10 * os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])]
+    """)
+    with _scorer(f"{file}:f") as scorer:
+        scores = [scorer.submit("a" * n, {}).result()[0] for n in range(4)]
+    assert [(s.value, s.error) for s in scores] == [(n + 10 * status, None) for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("taken", "answers", "leak"),
+    [
+        ("[open(os.devnull) for _ in range(50)]", 8, "open files"),
+        ("[threading.Timer(60, int).start() for _ in range(50)]", 8, "threads"),
+        ("[subprocess.Popen(['sleep', '60']) for _ in range(3)]", 66, "processes"),
+        # Pages that are mapped many times count each time, but take memory only once.
+        ("[mmap.mmap(shared, 0, flags=POPULATED) for _ in range(10)]", 8, "MB of memory"),
+        ("kept or [open(os.devnull) for _ in range(300)]", 8, None),
+    ],
+)
+def test_a_worker_that_leaks_is_replaced_and_no_score_is_lost(taken, answers, leak, write, caplog):
+    file = write(f"""
+        import mmap, os, subprocess, threading
+        POPULATED = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        os.ftruncate(shared := os.memfd_create("pages"), 2**25)
+        kept = []
+        def f(completions):
+            kept.append({taken})
+            for pages in kept[-1]:
+                isinstance(pages, mmap.mmap) and pages[::4096]
+            return [os.getpid()]
+    """)
+    with _scorer(f"{file}:f", seconds=30) as scorer:
+        scores = [scorer.submit("", {}).result()[0] for _ in range(answers)]
+    assert not any(score.error for score in scores)
+    assert len({score.value for score in scores}) == (2 if leak else 1)
+    assert leak in caplog.text if leak else not caplog.text
 
 
 def test_what_a_late_reward_has_started_ends_with_it(write, tmp_path):

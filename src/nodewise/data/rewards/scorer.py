@@ -1,7 +1,8 @@
-"""Scores answers in worker processes, which are killed when they pass the deadline."""
+"""Scores answers in worker processes, which are killed when they pass the deadline, or leak."""
 
 import contextlib
 import json
+import logging
 import os
 import queue
 import select
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 from nodewise.core import entry_points
 from nodewise.core.specs.run import RewardSpec
 from nodewise.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _LOADING_S = 600
 
@@ -34,8 +37,13 @@ class _Worker:
         self._rewards = rewards
         self._process: subprocess.Popen[bytes] | None = None
         self._closed, self._starting = False, threading.Lock()
+        self._has_leaked = False
+        # Remembered, since loading again for each of a step's answers could take hours.
+        self.load_error: str | None = None
 
     def start(self) -> None:
+        if self.load_error:
+            raise UserError(self.load_error)
         with self._starting:
             if self._process or self._closed:
                 return
@@ -49,11 +57,19 @@ class _Worker:
         listed = [[r.name, r.file and str(r.file), r.source] for r in self._rewards]
         if error := self._ask(listed, _LOADING_S).get("error"):
             self._kill()
-            raise UserError(f"grpo.rewards cannot be loaded by {sys.executable}: {error}")
+            self.load_error = f"grpo.rewards cannot be loaded by {sys.executable}: {error}"
+            raise UserError(self.load_error)
 
     def score(self, number: int, text: str, columns: dict[str, Any], seconds: float) -> Score:
         self.start()
-        return Score(**self._ask([number, text, columns], seconds))
+        reply = self._ask([number, text, columns], seconds)
+        if leak := reply.pop("leak", None):
+            if not self._has_leaked:
+                text = "Warning: the rewards have piled up %s. Their process is replaced each time."
+                log.warning(text, leak)
+            self._has_leaked = True
+            self._kill()
+        return Score(**reply)
 
     def _ask(self, request: Any, seconds: float) -> dict[str, Any]:
         process = self._process
@@ -96,8 +112,13 @@ class Scorer:
         self._threads = ThreadPoolExecutor(workers, "reward")
 
     def submit(self, text: str, columns: dict[str, Any]) -> Future[list[Score]]:
-        """A score from each reward."""
+        """A score from each reward, or a UserError if they cannot be loaded."""
         return self._threads.submit(self._score, text, columns)
+
+    def allow_loading(self) -> None:
+        """Lets the workers that could not load the rewards try again."""
+        for worker in self._workers:
+            worker.load_error = None
 
     def _score(self, text: str, columns: dict[str, Any]) -> list[Score]:
         worker = self._idle.get()

@@ -1,6 +1,7 @@
 """`python -m nodewise.data.rewards.worker`: scores answers, a JSON line in and one out.
 
-The first line lists the rewards, and its reply says whether they loaded.
+The first line lists the rewards, and its reply says whether they loaded. A later reply's `leak`
+asks for this process to be replaced.
 """
 
 import asyncio
@@ -13,12 +14,13 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from nodewise.core.process_signals import die_with_parent, ignore_stop_signals
 from nodewise.data.rewards import graders
+from nodewise.data.rewards.leaks import LeakWatch
 
 Reply = dict[str, Any]
 Function = Callable[[str, dict[str, Any]], Reply]
@@ -32,9 +34,7 @@ def _load(name: str, file: str | None, source: str | None) -> Function:
         return lambda completion, _: {"value": float(graders.is_well_formed(completion))}
 
     def grade(completion: str, columns: dict[str, Any]) -> Reply:
-        if not isinstance(reference := columns.get("ground_truth"), str):
-            raise ValueError("the row has no reference answer")
-        found = graders.GRADERS[name](completion, reference)
+        found = graders.grade(name, completion, columns.get("ground_truth"))
         return {"value": float(found.correct), "marked": found.marked, "parsed": found.parsed}
 
     # So that imports do not count against the first answer's deadline.
@@ -67,23 +67,35 @@ def _users(given: Any) -> Function:
             # verl's form: one answer and its row's cells, for a number or a `score`.
             absent = dict.fromkeys({"data_source", "extra_info"} & parameters.keys())
             found = function(**absent | cells | {"solution_str": completion})
-            found = [found.get("score", math.nan) if isinstance(found, dict) else found]
         elif "completions" in parameters:
             found = function(**lists | {"completions": [completion]})
         else:
             found = function([completion], **{n: v for n, v in lists.items() if n != first})
         if inspect.iscoroutine(found):
             found = asyncio.run(found)
-        try:
-            (value,) = found
-            value = 0.0 if value is None else float(value)
-        except (TypeError, ValueError):
-            value = math.nan
-        if isinstance(found, str) or not math.isfinite(value):
+        scores = found
+        if "solution_str" in parameters:
+            scores = [found.get("score", math.nan) if isinstance(found, Mapping) else found]
+        if not math.isfinite(value := _only_number(scores)):
             raise ValueError(f"it must return a number for each completion, not {found!r:.80}")
         return {"value": value}
 
     return call
+
+
+def _only_number(scores: Any) -> float:
+    """Or else NaN. Python would take a dict's key for the score, or read a text as a number."""
+    if isinstance(scores, str | bytes | bytearray | Mapping | Set):
+        return math.nan
+    try:
+        (score,) = scores
+        # NumPy's and torch's values become Python's.
+        score = score.item() if hasattr(score, "item") else score
+        if score is None:
+            return 0.0
+        return float(score) if hasattr(score, "__float__") else math.nan
+    except (TypeError, ValueError):
+        return math.nan
 
 
 def _failure(error: BaseException) -> Reply:
@@ -98,21 +110,39 @@ def main() -> None:
     ignore_stop_signals()
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     # A reward may print, or run programs that read, without disturbing the two channels.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(nothing := os.open(os.devnull, os.O_RDWR), 0)
     os.dup2(2, 1)
-    try:
-        functions = [_load(*reward) for reward in json.loads(requests.readline())]
-    except (Exception, SystemExit) as error:
-        print(json.dumps(_failure(error)), file=replies)
-        return
-    print("{}", file=replies)
-    for line in requests:
-        number, completion, columns = json.loads(line)
+    channels, worker = [requests.fileno(), replies.fileno()], os.getpid()
+
+    def leave_channels() -> None:
+        """A child that held them open would hide the worker's death until the deadline."""
+        while channels:
+            os.dup2(nothing, channels.pop(), inheritable=False)
+
+    def answer(work: Callable[[], Reply]) -> Reply:
+        """A reward's forked child may come back here. Its reply would pass for the next score."""
         try:
-            reply = functions[number](completion, columns)
+            reply = work()
         except (Exception, SystemExit) as error:
+            if os.getpid() != worker:
+                raise
             reply = _failure(error)
-        print(json.dumps(reply), file=replies)
+        if os.getpid() != worker:
+            os._exit(0)
+        return reply
+
+    def load() -> Reply:
+        functions.extend(_load(*reward) for reward in json.loads(requests.readline()))
+        return {}
+
+    os.register_at_fork(after_in_child=leave_channels)
+    functions: list[Function] = []
+    print(json.dumps(failure := answer(load)), file=replies)
+    watch = LeakWatch()
+    for line in () if failure else requests:
+        number, completion, columns = json.loads(line)
+        reply = answer(functools.partial(functions[number], completion, columns))
+        print(json.dumps(reply | {"leak": watch.leak()}), file=replies)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple
 
 import torch.distributed as dist
@@ -59,6 +60,7 @@ class Collector:
         started, mine = time.perf_counter(), self._share(questions, each)
         requests = [Request(questions[n // each].prompt, tokens, _seed(seed, n)) for n in mine]
         finished = {}
+        self.scorer.allow_loading()
         for place, answer in generator.generate(requests):
             if self._model.is_reporting_rank:
                 said = answer.tokens if answer.truncated else answer.tokens[:-1]
@@ -68,7 +70,7 @@ class Collector:
                 finished[number] = (answer, text, scores, time.perf_counter() - started)
         own = {}
         for number, (answer, text, scores, at) in finished.items():
-            own[number] = self._rollout(answer, text, scores.result()), at
+            own[number] = self._rollout(answer, text, self._awaited(scores)), at
             mailbox.report_progress()
         ranks: list[Any] = [own] * dist.get_world_size()
         if len(ranks) > 1:
@@ -84,6 +86,13 @@ class Collector:
             tail=times[-1] - times[int(_TAIL_AFTER * (len(times) - 1))],
             scoring=max(0, time.perf_counter() - started - times[-1]),
         )
+
+    def _awaited(self, scores: Future[list[Score]]) -> list[Score]:
+        """A worker may fail to load in mid-run. Raised on one rank, that would lose the steps."""
+        try:
+            return scores.result()
+        except UserError as error:
+            return [Score(error=str(error))] * len(self.scorer.rewards)
 
     def _opening(self, question: Question) -> str:
         """Where the template opens a think block, rewards must see the answer start in one."""

@@ -1,0 +1,47 @@
+"""Tells when a reward has stopped working, so that a run does not spend its steps on nothing."""
+
+from collections.abc import Sequence
+
+from nodewise.core.specs.run import RewardSpec
+from nodewise.data.rewards.scorer import Score
+from nodewise.trainer.rollout.collect import Group
+
+# A service that is away for a step or two does not end a run.
+LOST_STEPS = 3
+
+
+class OutageWatch:
+    """Every rank holds all the scores, so all reach the same verdict."""
+
+    def __init__(self, rewards: Sequence[RewardSpec], last_step: int | None) -> None:
+        self._rewards, self._last_step = rewards, last_step
+        self._lost = 0
+        self.reason_to_stop: str | None = None
+
+    def record(self, step: int, groups: Sequence[Group]) -> None:
+        failure = self._failure(groups)
+        self._lost = self._lost + 1 if failure else 0
+        self.reason_to_stop = None
+        # A run that ends in an outage, however short, must not look like a success.
+        if self._lost >= LOST_STEPS or (failure and step == self._last_step):
+            lost = f"steps {step - self._lost + 1} to {step}" if self._lost > 1 else f"step {step}"
+            self.reason_to_stop = (
+                f"in step {step}, {failure}\nNothing was learned from it in {lost}, so the run"
+                " has stopped there. Mend the cause, and the same command carries on. A change"
+                " to the reward's own file starts a new run."
+            )
+
+    def _failure(self, groups: Sequence[Group]) -> str | None:
+        for number, reward in enumerate(self._rewards):
+            scores = [[rollout.scores[number] for rollout in group.rollouts] for group in groups]
+            errors = [score.error for group in scores for score in group if score.error]
+            count = sum(map(len, scores))
+            # Many rewards give a malformed answer its 0 without asking the service that is down.
+            if reward.weight and 2 * len(errors) > count and not any(map(_differ, scores)):
+                failed = f"failed on {len(errors)} of {count} answers"
+                return f"the reward {reward.name} {failed}: {errors[0]}"
+        return None
+
+
+def _differ(scores: list[Score]) -> bool:
+    return len({score.value for score in scores if not score.error}) > 1
