@@ -1,4 +1,4 @@
-"""CSV and TSV files. The first line names the columns, and shows what separates them."""
+"""CSV and TSV files. The first line after any title names the columns, and shows the separator."""
 
 import csv
 import itertools
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nodewise.core.text_files import refuse_zero_bytes
 from nodewise.data.readers import limits
+from nodewise.data.readers.table_titles import count_titles, names_columns
 from nodewise.data.readers.text import blocks
 from nodewise.data.rows import RawRecord
 from nodewise.errors import UserError
@@ -20,6 +21,7 @@ _EXCELS_HINT = re.compile(r'"?sep=([\t,;| ])"?\s*', re.IGNORECASE)
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _OPEN_NAME = re.compile(r'(^|[\t,;|]) *"')
 _HEADER_LINES = 100
+_TITLE_ROWS = 12
 _QUOTING = (
     'A cell with a separator, a line break or a quote needs "quotes" around it, and its own doubled'
 )
@@ -62,6 +64,8 @@ class _Lines:
 
 def is_plain_csv(path: Path) -> bool:
     """Whether a reader that is told nothing would find its columns."""
+    if _titles(path):
+        return False
     first = _header(iter(_Lines(path)))
     return not _EXCELS_HINT.fullmatch(first) and _separator(first, "") in (",", _NO_SEPARATOR)
 
@@ -74,6 +78,9 @@ def read_table(path: Path) -> Iterator[RawRecord]:
     # Only in the header: scraped text has one in a cell now and then.
     refuse_zero_bytes(first, path, counted.number - first.count("\n") + 1)
     if hint := _EXCELS_HINT.fullmatch(first):
+        counted.begin_row()
+        first = _header(lines)
+    for _ in (titles := _titles(path)):
         counted.begin_row()
         first = _header(lines)
     separator = hint[1] if hint else _separator(first, counted.where)
@@ -89,7 +96,7 @@ def read_table(path: Path) -> Iterator[RawRecord]:
             where = counted.where
             counted.begin_row()
             # A spreadsheet's empty row, or the header of the next of several joined files.
-            if cells == header or not any(map(str.strip, cells)):
+            if cells == header or not any(map(str.strip, cells)) or (header and cells in titles):
                 continue
             if header:
                 yield RawRecord(where, _named(header, cells, where))
@@ -98,6 +105,25 @@ def read_table(path: Path) -> Iterator[RawRecord]:
     except csv.Error as error:
         cause = "a quote is left open" if "end of data" in str(error) else "text follows a quote"
         raise UserError(f"{counted.where}: {cause}. {_QUOTING}.") from None
+
+
+def _titles(path: Path) -> list[list[str]]:
+    """The rows above the header, but for Excel's hint."""
+    counted, rows = _Lines(path), list[list[str]]()
+    lines = iter(counted)
+    while len(rows) < _TITLE_ROWS and (line := _header(lines)):
+        counted.begin_row()
+        if rows or not _EXCELS_HINT.fullmatch(line):
+            # A title need not have the table's separator, so each row is split by its own.
+            bare = _bare(line)
+            separator = "\t" if "\t" in bare else max(_SEPARATORS, key=bare.count)
+            try:
+                rows.append(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+            except csv.Error:
+                break
+            if names_columns(rows[-1]):
+                break
+    return rows[: count_titles(rows)]
 
 
 def _header(lines: Iterator[str]) -> str:
