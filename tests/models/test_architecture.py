@@ -5,6 +5,7 @@ import pytest
 from nodewise.errors import UserError
 from nodewise.models.costs import step_flops
 from nodewise.models.hf_config import read_architecture
+from nodewise.models.rope import rope_warnings
 from tests.models.against_transformers import assert_is_transformers_model
 from tests.support.needs import shared
 
@@ -51,6 +52,8 @@ def test_real_configs_give_transformers_shapes_and_rotary_frequencies(name):
         {"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 1e6, "head_dim": 128},
         {"rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}},
         {"rope_scaling": YARN | {"attention_factor": 1.5, "original_max_position_embeddings": 4}},
+        {"rope_scaling": YARN | {"attn_factor": 0.9, "finetuned": True}},
+        {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
         {"model_type": "phi3", "sliding_window": 2047, "auto_map": PHI3_CODE},
         {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False},
         {"model_type": "mistral", "sliding_window": None},
@@ -59,6 +62,14 @@ def test_real_configs_give_transformers_shapes_and_rotary_frequencies(name):
 )
 def test_defaults_and_settings_are_read_as_transformers_reads_them(settings, read, tmp_path):
     assert_is_transformers_model(read(**settings), tmp_path)
+
+
+def test_a_yarn_setting_that_only_vllm_applies_is_warned_of_until_the_two_agree():
+    # 0.5 * (1 + 0.1 * ln 4)
+    (warning,) = rope_warnings({"rope_scaling": YARN | {"attn_factor": 0.5}})
+    assert '"attention_factor": 0.569315' in warning
+    agreed = YARN | {"attn_factor": 0.5, "attention_factor": 0.569315}
+    assert rope_warnings({"rope_scaling": agreed}) == rope_warnings({"rope_scaling": YARN}) == []
 
 
 def test_old_and_new_spellings_give_one_model(read):
@@ -79,7 +90,7 @@ def test_old_and_new_spellings_give_one_model(read):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "'dynamic' is not implemented"),
-        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale is not implemented"),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale is not implemented.* takes .*beta_fast"),
         ({"model_type": "phi3", "rope_scaling": YARN}, "rope_type"),
         ({"model_type": "phi3", "resid_pdrop": 0.1}, "resid_pdrop"),
         ({"auto_map": PHI3_CODE}, "auto_map"),

@@ -13,6 +13,9 @@ _KEYS: dict[str, tuple[set[str], set[str]]] = {
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL}, set()),
     "yarn": ({"factor", _ORIGINAL}, {"attention_factor", "beta_fast", "beta_slow", "truncate"}),
 }
+# transformers reads past these, and its model is the one that conversion is checked against.
+_IGNORED_IN_YARN = ("attn_factor", "finetuned")
+_MSCALES = ("mscale", "mscale_all_dim")
 
 
 def read_rope(config: dict[str, Any]) -> Rope:
@@ -31,13 +34,43 @@ def read_rope(config: dict[str, Any]) -> Rope:
     required, optional = _KEYS[kind]
     if given.get("partial_rotary_factor") == 1:
         del given["partial_rotary_factor"]
+    if kind == "yarn":
+        given = {key: value for key, value in given.items() if key not in _IGNORED_IN_YARN}
+        if given.get("mscale") and given.get("mscale_all_dim") and "factor" in given:
+            above, below = (_magnitude(given["factor"], given.pop(key)) for key in _MSCALES)
+            given.setdefault("attention_factor", above / below)
     if _ORIGINAL in required:
         # As in transformers, one beside the rotary settings counts for more than one among them.
         length = config.get(_ORIGINAL, given.get(_ORIGINAL, config.get("max_position_embeddings")))
         given |= {_ORIGINAL: length} if length else {}
     for key in sorted((set(given) - optional) ^ required):
-        problem = "is not implemented" if key in given else "is required"
-        raise ValueError(f"the RoPE setting {key} {problem} for rope_type {kind!r}")
+        if key not in given:
+            raise ValueError(f"the RoPE setting {key} is required for rope_type {kind!r}")
+        raise ValueError(
+            f"the RoPE setting {key} is not implemented for rope_type {kind!r}, which takes"
+            f" {', '.join(sorted({'rope_theta', *required, *optional}))}. If the model does not"
+            " depend on it, remove it from a copy of config.json"
+        )
     if kind == "yarn":
-        given.setdefault("attention_factor", 1 + 0.1 * math.log(max(given["factor"], 1)))
+        given.setdefault("attention_factor", _magnitude(given["factor"]))
     return Rope(rope_type=kind, rope_theta=theta, **given)
+
+
+def rope_warnings(config: dict[str, Any]) -> list[str]:
+    """Of a config that `read_rope` takes: where a server would run another model than ours."""
+    written = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if (factor := written.get("attn_factor")) in (None, 1) or not isinstance(factor, int | float):
+        return []
+    served = factor * _magnitude(written["factor"])
+    if math.isclose(served, read_rope(config).attention_factor, rel_tol=1e-3):
+        return []
+    return [
+        f"the RoPE setting attn_factor = {factor:g} is ignored, as in transformers, but vLLM"
+        f' applies it. To train the model that vLLM serves, add "attention_factor": {served:.6g}'
+        " beside it in config.json"
+    ]
+
+
+def _magnitude(factor: float, mscale: float = 1) -> float:
+    """YaRN's scale for queries and keys."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))

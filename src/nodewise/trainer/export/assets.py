@@ -1,11 +1,17 @@
 """The config and tokenizer files that travel with a run's weights."""
 
+import json
+import shutil
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.byte_order_marks import remove_marks
+from nodewise.core.specs.data import TokenizerSpec
 from nodewise.core.specs.run import RunSpec
-from nodewise.core.storage.files import copy_files, read_json, write_json, write_text
+from nodewise.core.storage.files import copy_files, write_json, write_text
+from nodewise.core.text_files import read_utf8
 from nodewise.data.summary import TOKENIZER, read_summary
+from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 
 
@@ -22,16 +28,27 @@ def write_assets(run: RunSpec, target: Path) -> None:
     """From the copies in the cache, which cannot have changed since the run was submitted."""
     copy_files(["config.json"], run.model.entry / folders.ASSETS, target)
     copy_files(folders.TOKENIZER_FILES, run.train_data.entry / TOKENIZER, target)
-    if (template := run.train_data.tokenizer.chat_template) is not None:
-        write_text(target / "chat_template.jinja", template)
+    remove_marks(target)
+    _write_templates(run.train_data.tokenizer, target)
     generation = _generation_config(run) | {"eos_token_id": stop_ids(run)}
     # With this flag, transformers may rebuild the settings from config.json and drop our stop ids.
     generation.pop("_from_model_config", None)
     if _has_new_tokenizer(run):
         special = read_summary(run.train_data.entry).special_ids
-        write_json(target / "config.json", read_json(target / "config.json") | special)
+        write_json(target / "config.json", _settings(target / "config.json") | special)
         generation = special | {"eos_token_id": stop_ids(run)}
     write_json(target / "generation_config.json", generation)
+
+
+def _write_templates(tokenizer: TokenizerSpec, target: Path) -> None:
+    """Those that the rows were rendered with, and no other that a loader would prefer."""
+    shutil.rmtree(target / folders.NAMED_TEMPLATES, ignore_errors=True)
+    if tokenizer.chat_template is not None:
+        write_text(target / "chat_template.jinja", tokenizer.chat_template)
+        (target / "chat_template.json").unlink(missing_ok=True)
+        return
+    for name, template in tokenizer.named_templates.items():
+        write_text(target / folders.NAMED_TEMPLATES / name, template)
 
 
 def _has_new_tokenizer(run: RunSpec) -> bool:
@@ -41,6 +58,14 @@ def _has_new_tokenizer(run: RunSpec) -> bool:
 
 def _generation_config(run: RunSpec) -> dict[str, Any]:
     assets = run.model.entry / folders.ASSETS
-    config = read_json(assets / "config.json")
+    config = _settings(assets / "config.json")
     ids = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return ids | read_json(assets / "generation_config.json", {})
+    return ids | _settings(assets / "generation_config.json")
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    """Of a copy of the user's file, which an editor may have given a byte-order mark."""
+    try:
+        return dict(json.loads(read_utf8(path))) if path.exists() else {}
+    except (TypeError, ValueError) as error:
+        raise UserError(f"the model's {path.name} is not a JSON object: {error}.") from None
