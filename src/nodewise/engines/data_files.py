@@ -51,7 +51,7 @@ def _text_faults(path: Path) -> Iterator[str]:
     if not starts_as_utf8(path):
         yield f"reads only UTF-8, which {path} is not. Convert it"
     if kind_of(path) == "table" and not is_plain_csv(path):
-        yield f"needs commas between the columns of {path}. Save it so"
+        yield f"needs commas between the columns of {path}, and no title above them. Save it so"
     if kind_of(path) == "json" and _has_typed_values(next(read_records(path)).value):
         yield f"cannot read the `type` and `value` parts of the turns in {path}. Give them as text"
 

@@ -1,6 +1,7 @@
 """Resolves `model.path`, `model.config` and `model.tokenizer`."""
 
 import contextlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,7 @@ from nodewise.core.specs.data import TokenizerSpec
 from nodewise.core.specs.files import InputFile
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.storage.cache import file_digest, fingerprint
-from nodewise.core.text_files import read_text, read_users_json
+from nodewise.core.text_files import read_text, read_users_json, read_utf8
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.megatron.contents import doubts, read_contents
@@ -26,6 +27,7 @@ from nodewise.models.checkpoints.weight_files import (
 )
 from nodewise.models.costs import weight_count
 from nodewise.models.hf_config import read_architecture
+from nodewise.models.rope import rope_warnings
 
 _NEVER_READ = (".md", ".png", ".jpg", ".pdf", ".onnx", ".onnx_data", ".gguf", ".h5", ".msgpack")
 _MEGATRONS = (folders.TRACKER, folders.RANK_FILE, ".metadata")
@@ -44,6 +46,11 @@ class _Place:
         if self.repository:
             return self.repository.names
         return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def named_templates(self) -> dict[str, str]:
+        folder = self.folder / folders.NAMED_TEMPLATES
+        self.small_files(tuple(n for n in self.names() if n.startswith(f"{folder.name}/")))
+        return {path.name: read_utf8(path) for path in sorted(folder.glob("*.jinja"))}
 
     def file(self, name: str) -> InputFile:
         if self.repository:
@@ -100,6 +107,7 @@ def fetch_assets(key: str, text: str, cache: Path) -> Path:
     """The folder with the config and tokenizer of a model, which may be the hub's."""
     place = _place(key, text, None, cache, run=None)
     place.small_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES))
+    place.named_templates()
     return place.folder
 
 
@@ -143,6 +151,8 @@ def resolve_model(config: Config) -> ModelSpec:
             warnings = list(doubts(contents, shape, origin, bool(config.model.config)))
         elif form == "huggingface" and source.repository is None:
             huggingface_tensors(origin, shape, Pickles())
+    if shape and is_ours:
+        warnings += rope_warnings(json.loads(read_utf8(assets.folder / "config.json")))
     return ModelSpec(
         key=key,
         entry=entry,
@@ -194,7 +204,10 @@ def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
             raise UserError(f"data.chat_template: cannot read {path}: {error}") from None
     # transformers reads config.json too, to choose the tokenizer's class.
     files = place.small_files((*folders.TOKENIZER_FILES, "config.json"))
-    return TokenizerSpec(folder=place.folder, files=files, chat_template=template)
+    named = place.named_templates() if template is None else {}
+    return TokenizerSpec(
+        folder=place.folder, files=files, chat_template=template, named_templates=named
+    )
 
 
 def has_chat_template(tokenizer: TokenizerSpec) -> bool:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from nodewise.data.summary import read_summary
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.convert import to_huggingface
 from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
@@ -55,6 +56,29 @@ def test_conversion_keeps_the_templates_and_drops_the_mark(model, tmp_path):
     on_ranks(1, _convert_and_back, model, tmp_path)
     assert AutoTokenizer.from_pretrained(tmp_path / "back").chat_template == TEMPLATES
     assert AutoConfig.from_pretrained(tmp_path / "back").hidden_size == 32
+
+
+def test_the_template_for_tools_is_probed_and_keyed_but_not_in_a_released_run(
+    values, model, tmp_path
+):
+    calls = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+    tiny.tokenizer(TEMPLATES).save_pretrained(model)
+    before = runs.prepare(values).train_data
+    named = model / folders.NAMED_TEMPLATES
+    (named / "tool_use.jinja").write_text(FOR_TOOLS.replace("{{ m.content }}", calls))
+    after = runs.prepare(values).train_data
+    assert before.key != after.key and before.entry != after.entry
+    said = {"role": "assistant", "tool_calls": [{"name": "now", "arguments": {}}]}
+    row = {"tools": [{"name": "now"}], "messages": [{"role": "user", "content": "Time?"}, said]}
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [row])
+    entry = runs.prepare(values | {"data.train": path}).train_data.entry
+    assert read_summary(entry).warnings() == []
+    shutil.rmtree(named)
+    released = runs.prepare(values).train_data.tokenised_by(1)
+    assert (after.tokenised_by(1).key, after.tokenised_by(1).entry) == (
+        released.key,
+        released.entry,
+    )
 
 
 def test_a_template_of_the_configs_own_is_the_only_one(values, model, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from nodewise.core.config.methods.base import RowKind
 from nodewise.core.config.methods.registry import METHODS, MethodName
 from nodewise.core.specs.files import InputFile, Spec
+from nodewise.core.storage.cache import fingerprint
 
 # The version of the code that turns rows into tokens. Raise it whenever that code would make other
 # tokens, masks or prompts of some file, or would refuse it.
@@ -17,6 +18,8 @@ class TokenizerSpec(Spec):
     files: list[InputFile]
     # The text of `data.chat_template`, if the tokenizer's own is not to be used.
     chat_template: str | None
+    # Otherwise, the text of each file in the tokenizer's additional_chat_templates/.
+    named_templates: dict[str, str] = {}
 
 
 class SourceSpec(Spec):
@@ -72,8 +75,12 @@ class DataSpec(Spec):
 
     def tokenised_by(self, version: int) -> Self:
         content = self.entry.name.partition("-")[0]
-        entry = self.entry.with_name(content if version == 1 else f"{content}-{version}")
-        return self.model_copy(update={"entry": entry, "tokenising": version})
+        # Version 1 left the named templates out of both names, and its runs are known by those.
+        named = self.tokenizer.named_templates
+        templates = f"-{fingerprint(named)}" if named and version > 1 else ""
+        entry = self.entry.with_name(content if version == 1 else f"{content}-{version}{templates}")
+        key = self.key.partition("-")[0] + templates
+        return self.model_copy(update={"key": key, "entry": entry, "tokenising": version})
 
     @property
     def row_kind(self) -> RowKind:

@@ -232,5 +232,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
 def copy_files(names: Sequence[str], source: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name in names:
-        if (source / name).exists():
+        if (source / name).is_dir():
+            copy_files(os.listdir(source / name), source / name, target / name)
+        elif (source / name).exists():
             shutil.copyfile(source / name, target / name)

@@ -40,6 +40,7 @@ class ChatTemplate:
         self._render = Renderer(tokenizer, arguments)
         self._ends = TurnEnds(tokenizer, self._render)
         self._dialect = Dialect(self._render)
+        self._dialect_with_tools = Dialect(self._render.for_tools())
         self._trains_empty_think, self._has_calls = trains_empty_think, False
         self.ending, self.unused_arguments = self._ends.ending, self._render.unused_arguments
 
@@ -73,7 +74,8 @@ class ChatTemplate:
         if len(given.messages) > limits.TURNS:
             raise UserError(f"{given.where}: the chat has over {limits.TURNS:,} turns.")
         refusals = []
-        for chat, is_rewritten in self._dialect.forms(given):
+        dialect = self._dialect_with_tools if given.tools else self._dialect
+        for chat, is_rewritten in dialect.forms(given):
             try:
                 text = self._render(chat, chat.messages, prompt)
             except Refused as refusal:

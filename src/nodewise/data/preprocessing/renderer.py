@@ -1,10 +1,11 @@
 """Runs a chat template, to the same text on any date and with any version of transformers."""
 
+import copy
 import datetime
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 
@@ -47,7 +48,7 @@ class Renderer:
             **_FIXED_DATE,
             **arguments,
         }
-        self._takes_parts = False
+        self._takes_parts, self._probes_tools = False, list[Any]()
         if PROBE not in self.probe(ASKED, SAID):
             # Templates for models that also see images read the content as a list of parts.
             self._takes_parts = True
@@ -63,10 +64,21 @@ class Renderer:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise Refused(f"{chat.where}: the chat template refuses this row: {error}") from None
 
+    def for_tools(self) -> Self:
+        """One whose probes try the template that chats with tools get."""
+        if self._with_tools is self._plain:
+            return self
+        other, schema = copy.copy(self), {"type": "object", "properties": {}}
+        function = {"name": "f", "description": "A tool.", "parameters": schema}
+        other._probes_tools = [{"type": "function", "function": function}]
+        return other
+
     def probe(self, *messages: Message, prompt: bool = False, tools: Any = None) -> str:
         """Empty if the template refuses them."""
         try:
-            return self(Chat("a probe", [], tools), list(messages), prompt)
+            return self(
+                Chat("a probe", [], tools or self._probes_tools or None), list(messages), prompt
+            )
         except Refused:
             return ""
 

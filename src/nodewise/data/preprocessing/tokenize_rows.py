@@ -11,6 +11,7 @@ from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.data import TOKENISING, DataSpec
 from nodewise.data.indexed_dataset import token_dtype
 from nodewise.data.preprocessing.chat_template import ChatTemplate, Rendered, check_length
+from nodewise.data.preprocessing.templated_rows import refuse_templated, without_end_tokens
 from nodewise.data.preprocessing.tokenizer import LostCharacters, load_tokenizer
 from nodewise.data.rows import Chat, Row, Text, Tokens
 from nodewise.data.summary import DataSummary
@@ -95,7 +96,9 @@ class Encoder:
                 check_length(row.where, row.text)
             return row
         is_prompt = self._spec.row_kind is RowKind.PROMPTS
+        row = without_end_tokens(row, self._template.ending)
         rendered = self._template.render_prompt(row) if is_prompt else self._template.render(row)
+        refuse_templated(row, rendered.text)
         self.found.unused_template_args = self._template.unused_arguments
         for name in rendered.flaws:
             setattr(self.found, name, getattr(self.found, name) + 1)

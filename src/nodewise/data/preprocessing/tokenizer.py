@@ -4,6 +4,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.byte_order_marks import without_marks
 from nodewise.errors import UserError
 
 _SAMPLE = "Two words,\nand 2 more: é 字"
@@ -13,15 +14,17 @@ def load_tokenizer(folder: Path, chat_template: str | None = None) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
-        )
+        with without_marks(folder) as readable:
+            tokenizer: Any = AutoTokenizer.from_pretrained(
+                readable, local_files_only=True, trust_remote_code=False
+            )
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(f"{folder} needs a tokenizer.json; its tokenizer gives no offsets.")
         # Some versions of transformers build the pipeline of the class that the config names,
         # whatever tokenizer.json says. R1-Distill-Llama's then loses its spaces.
         if not _keeps(tokenizer, _SAMPLE) and (folder / "tokenizer.json").exists():
-            as_stored = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+            with without_marks(folder) as readable:
+                as_stored = PreTrainedTokenizerFast.from_pretrained(readable, local_files_only=True)
             if _lost(as_stored) < _lost(tokenizer):
                 tokenizer = as_stored
     except UserError:

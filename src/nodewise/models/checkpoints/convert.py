@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from nodewise.core.byte_order_marks import remove_marks
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.storage.files import copy_files, write_json
 from nodewise.core.text_files import read_text
@@ -98,6 +99,7 @@ def to_huggingface(
     read = functools.partial(_read_and_record, source, written)
     write_safetensors(target, tensors, read, shard_bytes)
     copy_files((*folders.CONFIG_FILES, *folders.TOKENIZER_FILES), assets, target)
+    remove_marks(target)
     # transformers casts the weights to the config's dtype, which training may have changed.
     dtype = str(next(iter(tensors.values()))[1]).removeprefix("torch.")
     config = json.loads(read_text(target / "config.json"))

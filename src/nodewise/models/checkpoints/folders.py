@@ -13,9 +13,12 @@ from nodewise.errors import UserError
 from nodewise.models.checkpoints.weight_files import entry_file
 
 CONFIG_FILES = ("config.json", "generation_config.json")
+# A folder of templates, such as the one for chats with tools.
+NAMED_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json"),
+    NAMED_TEMPLATES,
 )
 RANK_FILE = "model_optim_rng.pt"
 TRACKER = "latest_checkpointed_iteration.txt"

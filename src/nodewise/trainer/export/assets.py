@@ -1,6 +1,5 @@
 """The config and tokenizer files that travel with a run's weights."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.files import copy_files, write_json, write_text
 from nodewise.core.text_files import read_users_json
 from nodewise.data.summary import TOKENIZER, read_summary
-from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 
 

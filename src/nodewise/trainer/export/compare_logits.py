@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from nodewise.core.byte_order_marks import without_marks
 from nodewise.core.specs.architecture import Architecture
 from nodewise.errors import NodewiseError
 from nodewise.models.costs import weight_count
@@ -41,9 +42,9 @@ def compare_logits(
 
     length = min(_TOKENS, model.sliding_window or _TOKENS)
     ids = torch.randint(model.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
+    with torch.no_grad(), without_marks(huggingface) as readable:
         reference = AutoModelForCausalLM.from_pretrained(
-            huggingface,
+            readable,
             dtype=torch.float32,
             local_files_only=True,
             trust_remote_code=False,

@@ -231,6 +231,7 @@ def identity_of(
         for key, field in KEYS.items()
         if key not in varied and matters(key) and config.value(key) != field.default
     }
+    # By the first version's keys, which stored studies have.
     inputs = {
         n: [r.model.key, r.train_data.key, r.valid_data.key, *r.reward_identity]
         + ([r.origin.key] if r.origin else [])

@@ -25,6 +25,7 @@ from nodewise.trainer.rollout import statistics
 from nodewise.trainer.rollout.build import collecting, generator_for
 from nodewise.trainer.rollout.collect import Collected, Collector, Group
 from nodewise.trainer.rollout.interface import Generator
+from nodewise.trainer.rollout.outage import OutageWatch
 from nodewise.trainer.trainer import Metrics, Trainer
 
 
@@ -37,11 +38,13 @@ class GrpoSteps(Steps):
         questions_of: Callable[[int, int], Sequence[Question]],
         reference: Reference | None = None,
         completions: Path | None = None,
+        last_step: int | None = None,
     ) -> None:
         """`questions_of` takes a step and its round. Sample answers go to `completions`."""
         self._trainer, self._settings = trainer, settings_of(trainer.config)
         self._generator, self._collector, self._questions_of = generator, collector, questions_of
         self._learner, self._completions = Learner(trainer, reference), completions
+        self._outage = OutageWatch(collector.scorer.rewards, last_step)
 
     @classmethod
     @contextlib.contextmanager
@@ -54,10 +57,13 @@ class GrpoSteps(Steps):
         generator = generator_for(model, run, settings.rollout_batch_size)
         questions, completions = TrainingData(task).questions, RunFolder(run.folder).completions
         with collecting(model, run, run.rewards) as collector:
-            yield cls(trainer, generator, collector, questions, reference, completions)
+            yield cls(trainer, generator, collector, questions, reference, completions, task.steps)
 
     def validate(self, run: RunSpec) -> Metrics:
         return evaluate(self._trainer.model, run).metrics
+
+    def reason_to_stop(self) -> str | None:
+        return self._outage.reason_to_stop
 
     def warning(self, run: RunSpec, step: int) -> str | None:
         is_due = step % SILENT_STEPS == 0
@@ -69,6 +75,7 @@ class GrpoSteps(Steps):
             rounds, kept = self._roll_out(step)
         learned = self._learner.learn(kept)
         groups = [group for found in rounds for group in found.groups]
+        self._outage.record(step, groups)
         generating = sum(found.generating for found in rounds)
         metrics = statistics.step_metrics(groups, rewards) | learned.metrics
         metrics["rollout/tail_share"] = sum(found.tail for found in rounds) / generating
