@@ -233,7 +233,8 @@ def identity_of(
     }
     # By the first version's keys, which stored studies have.
     inputs = {
-        n: [r.model.key, r.train_data.key, r.valid_data.key, *r.reward_identity]
+        n: [r.model.key, *(d.tokenised_by(1).key for d in (r.train_data, r.valid_data))]
+        + r.reward_identity
         + ([r.origin.key] if r.origin else [])
         + ([r.config.eval.every] if r.config.train.seeks_best and not only_times else [])
         for n, r in variants.items()
