@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from nodewise.core.storage.files import read_json
+from nodewise.core.storage.files import read_stored
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 
@@ -39,10 +39,14 @@ class Scores(BaseModel):
 
 
 def read_scores(folder: RunFolder) -> Scores | None:
-    stored = read_json(folder.scores)
-    if stored and stored["format_version"] > 1:
-        raise UserError(f"{folder.root} was written by a later nodewise. Upgrade, or change name.")
-    return Scores.model_validate(stored) if stored else None
+    def parse(stored: dict[str, Any]) -> Scores:
+        if stored["format_version"] > 1:
+            raise UserError(
+                f"{folder.scores} was written by a later nodewise. Upgrade, or change name."
+            )
+        return Scores.model_validate(stored)
+
+    return read_stored(folder.scores, parse, None, "Delete it, and the same command makes it anew.")
 
 
 def scores_of(identity: str, base: dict[str, Any], trained: dict[str, Any]) -> Scores:

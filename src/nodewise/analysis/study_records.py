@@ -10,7 +10,7 @@ from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.core.config import yaml_text
 from nodewise.core.config.loader import nested
 from nodewise.core.storage.csv_files import write_table
-from nodewise.core.storage.files import read_json, write_json, write_text
+from nodewise.core.storage.files import read_stored, write_json, write_text
 from nodewise.core.storage.run_folder import RunFolder, StudyFolder
 from nodewise.errors import UserError
 
@@ -142,15 +142,21 @@ def efficiency(study: Study, trials: list[Trial], trial: Trial) -> float | None:
 
 
 def read_study(folder: StudyFolder) -> Study | None:
-    stored = read_json(folder.study)
-    if stored and stored["format_version"] > 1:
-        raise UserError(f"{folder.root} was written by a later nodewise. Upgrade, or change name.")
-    return Study.model_validate(stored) if stored else None
+    def parse(stored: dict[str, Any]) -> Study:
+        if stored["format_version"] > 1:
+            raise UserError(
+                f"{folder.study} was written by a later nodewise. Upgrade, or change name."
+            )
+        return Study.model_validate(stored)
+
+    return read_stored(folder.study, parse, None)
 
 
 def read_trials(folder: StudyFolder) -> list[Trial]:
-    trials = [Trial.model_validate(read_json(file)) for file in folder.trials.glob("*/trial.json")]
-    return sorted(trials, key=lambda trial: trial.number)
+    files = folder.trials.glob("*/trial.json")
+    advice = "Restore it from a backup, or move its folder away to go on without that trial."
+    trials = [read_stored(file, Trial.model_validate, None, advice) for file in files]
+    return sorted(filter(None, trials), key=lambda trial: trial.number)
 
 
 def write_results(folder: StudyFolder, study: Study, trials: list[Trial]) -> None:

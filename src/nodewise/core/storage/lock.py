@@ -6,7 +6,6 @@ claim is never removed to take the lock; it is outbid, so two takers cannot both
 """
 
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -16,9 +15,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from nodewise.core.storage.files import is_elsewhere, read_memo, write_json
 from nodewise.errors import UserError
 
 HEARTBEAT_S = 5.0
@@ -61,7 +62,7 @@ def holder_of(folder: Path) -> str | None:
 def _acquire(folder: Path, what: str, wait: bool, meanwhile: Callable[[], None]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     offer = folder / f".{uuid.uuid4().hex}"
-    offer.write_text(json.dumps(_this_process()))
+    write_json(offer, _this_process() | {"folder": str(folder.absolute())})
     first_beat: dict[int, float] = {}
     try:
         while True:
@@ -110,11 +111,23 @@ def _pid_namespace() -> str:
         return ""
 
 
+def _owner(stored: dict[str, Any]) -> dict[str, Any]:
+    kinds = {"host": str, "pids": str, "pid": int, "started": float}
+    owner = {field: kind(stored[field]) for field, kind in kinds.items()}
+    return owner | {"folder": stored.get("folder")}
+
+
 def _holder(claim: Path, now: float) -> tuple[str, float, bool] | None:
     """A claim's holder, its last heartbeat and whether it is surely alive; None if it is void."""
-    owner = json.loads(claim.read_text())
+    owner = read_memo(claim, _owner, None)
     beat = claim.stat().st_mtime
     if beat == _RELEASED:
+        return None
+    if owner is None:
+        # Of a damaged claim, only the heartbeat tells.
+        return ("an unknown process", beat, False) if now - beat < SILENCE_S else None
+    if owner["folder"] and is_elsewhere(Path(owner["folder"]), claim.parent):
+        # The claim came along when a folder was copied, and holds only the original.
         return None
     name = f"process {owner['pid']} on {owner['host']}"
     if (owner["host"], owner["pids"]) != (socket.gethostname(), _pid_namespace()):

@@ -5,7 +5,7 @@ import time
 
 from pydantic import BaseModel
 
-from nodewise.core.storage.files import read_json, read_lines, write_json
+from nodewise.core.storage.files import read_lines, read_memo, write_json
 from nodewise.core.storage.run_folder import RunFolder
 
 _SAVE_EVERY_S = 5
@@ -51,9 +51,9 @@ class AttemptLog:
 def goodput(folder: RunFolder) -> float | None:
     """The share of the allocated time that went into steps that were kept."""
     held = sum(attempt.seconds for attempt in _read(folder).attempts)
-    kept = sum(line["timing_s/step"] for line in read_lines(folder.metrics))
+    kept = sum(line["timing_s/step"] for line in read_lines(folder.metrics, ["timing_s/step"]))
     return min(1, kept / held) if held else None
 
 
 def _read(folder: RunFolder) -> Attempts:
-    return Attempts.model_validate(read_json(folder.attempts, {}))
+    return read_memo(folder.attempts, Attempts.model_validate, Attempts())

@@ -15,7 +15,7 @@ from typing import Literal
 from nodewise.cluster.slurm import commands
 from nodewise.cluster.supervise import LaunchCallbacks
 from nodewise.core.process_signals import STOP_SIGNALS
-from nodewise.core.storage.files import read_json, write_json
+from nodewise.core.storage.files import read_memo, write_json
 from nodewise.errors import NodewiseError
 from nodewise.workflow.jobs.status import Status, StatusFile, stop_request
 from nodewise.workflow.plan.plan import Plan
@@ -92,7 +92,7 @@ class Job(LaunchCallbacks):
                 "the job reached its time limit before it had saved anything new, as the next"
                 " would. Raise cluster.time, or cluster.save_margin if a step and a save need more."
             )
-        idle = 0 if self.has_progressed else read_json(self._idle_jobs, 0) + 1
+        idle = 0 if self.has_progressed else read_memo(self._idle_jobs, int, 0) + 1
         if idle > self.plan.run.config.cluster.max_restarts:
             raise NodewiseError(
                 f"{idle} job(s) in a row were stopped before they had saved anything new"

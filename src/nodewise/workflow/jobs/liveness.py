@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from nodewise.cluster.slurm import commands
 from nodewise.cluster.slurm.commands import QueuedJob
-from nodewise.core.storage.files import read_json, write_json
+from nodewise.core.storage.files import is_elsewhere, read_stored, write_json
 from nodewise.core.storage.lock import holder_of
 from nodewise.core.storage.run_folder import RunFolder
 
@@ -27,8 +27,17 @@ class Submission(BaseModel):
 
 
 def last_submission(run: RunFolder) -> Submission | None:
-    stored = read_json(run.submitted)
-    return Submission.model_validate(stored) if stored else None
+    """With its paths as they are now, since the run's folder may have been moved or copied."""
+    advice = "It only names the last command's jobs. Once none of them is running, delete it."
+    stored = read_stored(run.submitted, Submission.model_validate, None, advice)
+    if stored is None:
+        return None
+    # The jobs that a copy names are the original's, and not for it to follow or to cancel.
+    if is_elsewhere(stored.folder.parent, run.submissions):
+        stored.slurm_name = None
+    stored.folder = run.submissions / stored.folder.name
+    stored.targets = [str(run.markers / Path(target).name) for target in stored.targets]
+    return stored
 
 
 def controller_of(run: RunFolder) -> str | None:

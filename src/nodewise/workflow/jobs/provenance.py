@@ -6,13 +6,14 @@ import importlib.metadata
 import os
 import platform
 import socket
+import uuid
 from pathlib import Path
 from typing import Any
 
 from nodewise.core.specs.data import DataSpec
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import TrainTask
-from nodewise.core.storage.files import read_json, write_json
+from nodewise.core.storage.files import read_memo, write_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.summary import read_summary
 from nodewise.models.valid_layouts import layout_of
@@ -53,9 +54,17 @@ def begin_segment(task: TrainTask, code: Code) -> None:
         },
         "data": {"train": _data(run, run.train_data), "valid": _data(run, run.valid_data)},
         "rewards": [reward.model_dump(mode="json") for reward in run.rewards],
-        "segments": [*read_json(path, {}).get("segments", []), segment],
+        "segments": [*_earlier_segments(path), segment],
     }
     write_json(path, provenance)
+
+
+def _earlier_segments(path: Path) -> list[dict[str, Any]]:
+    """A damaged record is kept beside the new one, as nothing else tells of earlier launches."""
+    segments = read_memo(path, lambda stored: list(map(dict, stored["segments"])), None)
+    if segments is None and path.exists():
+        path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:4]}"))
+    return segments or []
 
 
 def _name(path: Path, folder: Path) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from nodewise.core.storage.files import read_json, write_json, write_text
+from nodewise.core.storage.files import read_memo, write_json, write_text
 from nodewise.errors import NodewiseError, UserError
 
 
@@ -25,7 +25,7 @@ class StatusFile:
     def __init__(self, submission: Path, stage: str) -> None:
         self._path = submission / f"status-{stage}.json"
         # A requeued job keeps the notes of its earlier run.
-        self._last = Status.model_validate(read_json(self._path, {}))
+        self._last = _read(self._path)
 
     def post(self, status: Status) -> None:
         notes = list(dict.fromkeys([*self._last.notes, *status.notes]))
@@ -43,8 +43,11 @@ class StatusFile:
 
 
 def read_statuses(submission: Path) -> list[Status]:
-    files = sorted(submission.glob("status-*.json"))
-    return [Status.model_validate_json(file.read_text(encoding="utf-8")) for file in files]
+    return [_read(file) for file in sorted(submission.glob("status-*.json"))]
+
+
+def _read(path: Path) -> Status:
+    return read_memo(path, Status.model_validate, Status())
 
 
 def reported_error(submission: Path) -> NodewiseError | None:
@@ -55,7 +58,7 @@ def reported_error(submission: Path) -> NodewiseError | None:
 
 
 def has_finished(submission: Path, stage: str) -> bool:
-    status = Status.model_validate(read_json(submission / f"status-{stage}.json", {}))
+    status = _read(submission / f"status-{stage}.json")
     return status.ended and not status.error
 
 
@@ -65,4 +68,4 @@ def request_stop(submission: Path, now: bool) -> None:
 
 def stop_request(submission: Path) -> str | None:
     """`save`, `now` or None. The folder is listed, since that makes an NFS client look again."""
-    return next(map(read_json, submission.glob("stop.*")), None)
+    return next((read_memo(file, str, "save") for file in submission.glob("stop.*")), None)

@@ -24,7 +24,8 @@ def describe(status: Status) -> str:
     if status.metrics is None:
         return status.doing
     prefix = f"{status.doing}: " if status.doing else ""
-    recent = [line for line in last_lines(status.metrics) if line["step"] > status.after]
+    lines = last_lines(status.metrics, needs=["time", "timing_s/step"])
+    recent = [s for s in lines if s["step"] > status.after and {"train/loss", "reward/mean"} & {*s}]
     if not recent:
         return f"{prefix}starting ranks" + (
             "" if prefix or status.after else ", evaluating the base model"
