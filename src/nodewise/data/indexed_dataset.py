@@ -5,6 +5,7 @@ preprocessing does. The tests read these files with Megatron's reader.
 """
 
 import array
+import functools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nodewise.core.storage.checksums import Damaged, FileChecksums
+from nodewise.core.storage.manifest import Manifest
 from nodewise.data.rows import RawRecord, Tokens
 from nodewise.errors import UserError
 
@@ -65,33 +68,74 @@ class IndexedWriter:
         write_index(Path(f"{self._prefix}.idx"), self._dtype, lengths, documents)
 
 
+class _Flat:
+    """All sequences end to end. A slice is checked as it is taken, so take no more than is used."""
+
+    def __init__(self, items: NDArray[Any], checksums: FileChecksums | None) -> None:
+        self._items, self._checksums, self.itemsize = items, checksums, items.itemsize
+        self._bytes = items.view(np.uint8).data
+
+    def __getitem__(self, span: slice) -> NDArray[Any]:
+        if self._checksums:
+            start, stop, _ = span.indices(len(self._items))
+            self._checksums.check(start * self.itemsize, stop * self.itemsize, self._bytes)
+        return self._items[span]
+
+
 class IndexedReader:
+    """In a cache entry, each block of both files is checked when it is first touched."""
+
     def __init__(self, prefix: Path, remedy: str | None = None) -> None:
         """`remedy` says what to do about a damaged pair that is not the cache's."""
         data, path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-        remedy = remedy or f"Delete {prefix.parent} to rebuild it."
+
+        def damaged(file: Path, fault: str) -> UserError:
+            return UserError(f"{file} {fault}. {remedy}") if remedy else Damaged(file, fault)
+
+        manifest = Manifest(prefix.parent)
+        data_sums, self._index_sums = manifest.checksums(data), manifest.checksums(path)
+        if not remedy and (missing := [file for file in (data, path) if not file.exists()]):
+            raise damaged(missing[0], "is missing")
+        manifest.check(path, 0, _HEADER.size)
         with path.open("rb") as file:
             header = file.read(_HEADER.size).ljust(_HEADER.size)
         magic, version, code, count, documents = _HEADER.unpack(header)
         if (magic, version) != (_MAGIC, 1) or code not in _DTYPES:
-            raise UserError(f"{path} is not a Megatron index of token ids. {remedy}")
+            raise damaged(path, "is not a Megatron index of token ids")
         if path.stat().st_size < _HEADER.size + 12 * count + 8 * documents:
-            raise UserError(f"{path} is cut short. {remedy}")
-        index, dtype = np.memmap(path, dtype=np.uint8, mode="r"), np.dtype(_DTYPES[code])
-        self.lengths = np.frombuffer(index, "<i4", count, _HEADER.size)
-        self.offsets = np.frombuffer(index, "<i8", count, _HEADER.size + 4 * count)
-        self.documents = np.frombuffer(index, "<i8", documents, _HEADER.size + 12 * count)
-        size = int(self.offsets[-1]) + int(self.lengths[-1]) * dtype.itemsize if count else 0
+            raise damaged(path, "is cut short")
+        self._index, dtype = np.memmap(path, np.uint8, "r").data, np.dtype(_DTYPES[code])
+        self._lengths = np.frombuffer(self._index, "<i4", count, _HEADER.size)
+        self.offsets = np.frombuffer(self._index, "<i8", count, _HEADER.size + 4 * count)
+        self.documents = np.frombuffer(self._index, "<i8", documents, _HEADER.size + 12 * count)
+        offset, length = self._place(count - 1) if count else (0, 0)
+        size = offset + length * dtype.itemsize
         if data.stat().st_size != size or size % dtype.itemsize:
-            raise UserError(f"{data} is cut short, or does not belong to {path.name}. {remedy}")
-        self.flat = np.memmap(data, dtype, "r").view(np.ndarray) if size else np.empty(0, dtype)
+            raise damaged(data, f"is cut short, or does not belong to {path.name}")
+        items = np.memmap(data, dtype, "r").view(np.ndarray) if size else np.empty(0, dtype)
+        self.flat = _Flat(items, data_sums)
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self._lengths)
+
+    @functools.cached_property
+    def lengths(self) -> NDArray[Any]:
+        self._check_index(_HEADER.size, self._lengths.nbytes)
+        return self._lengths
 
     def __getitem__(self, number: int) -> NDArray[Any]:
-        start = int(self.offsets[number]) // self.flat.itemsize
-        return self.flat[start : start + int(self.lengths[number])]
+        offset, length = self._place(range(len(self))[number])
+        start = offset // self.flat.itemsize
+        return self.flat[start : start + length]
+
+    def _place(self, number: int) -> tuple[int, int]:
+        self._check_index(_HEADER.size + 4 * number, 4)
+        self._check_index(_HEADER.size + self._lengths.nbytes + 8 * number, 8)
+        return int(self.offsets[number]), int(self._lengths[number])
+
+    def _check_index(self, start: int, size: int) -> None:
+        if self._index_sums:
+            self._index_sums.check(start, start + size, self._index)
 
 
 def read_documents(path: Path) -> Iterator[RawRecord]:

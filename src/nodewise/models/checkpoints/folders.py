@@ -1,13 +1,13 @@
 """What the two kinds of checkpoint folder hold. Nothing here needs torch."""
 
-import json
 import os
 import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from nodewise.core.storage.files import partial_name, write_json, write_text
+from nodewise.core.storage.files import partial_name, write_text
+from nodewise.core.storage.manifest import MANIFEST, Manifest, damage_in, seal_sizes
 from nodewise.errors import UserError
 from nodewise.models.checkpoints.weight_files import entry_file
 
@@ -20,7 +20,6 @@ RANK_FILE = "model_optim_rng.pt"
 TRACKER = "latest_checkpointed_iteration.txt"
 # Beside an mcore checkpoint's weights: the config and tokenizer that make it usable alone.
 ASSETS = "huggingface"
-_MANIFEST = "nodewise.json"
 # Where verl puts the weights within a step's folder, before and since its second layout.
 _WITHIN = ("", "dist_ckpt", "model/dist_ckpt", "actor/dist_ckpt", "actor/model/dist_ckpt")
 
@@ -62,6 +61,9 @@ def assets_of(folder: Path) -> Path:
         places = [above / ASSETS, above]
     for place in places:
         if (place / "config.json").exists():
+            if place.name == ASSETS:
+                # A run's are sealed alone, and a converted model's with its weights.
+                Manifest(place if (place / MANIFEST).exists() else place.parent).check_settings()
             return place
     raise UserError(
         f"{folder} does not say which model it holds. Name a Hugging Face model with its"
@@ -92,10 +94,17 @@ def iteration_folder(root: Path, step: int) -> Path:
 
 
 def seal(folder: Path) -> None:
-    """Record the size of every file, so that a damaged checkpoint can be told from a whole one."""
-    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
-    sizes = {str(f.relative_to(folder)): f.stat().st_size for f in files if f.name != _MANIFEST}
-    write_json(folder / _MANIFEST, {"format_version": 1, "sizes": sizes})
+    """Of another trainer's checkpoint, so that one that is cut short is not resumed from."""
+    seal_sizes(folder)
+
+
+def open_weights(weights: Path) -> Manifest:
+    """The manifest that covers a folder of weights, once all files but its chunks are checked."""
+    # A converted model is sealed as a whole, with its tracker and assets.
+    manifest = Manifest(weights.parent if weights.name == "release" else weights)
+    for name in (".metadata", "metadata.json", "common.pt"):
+        manifest.check(weights / name)
+    return manifest
 
 
 def saved_steps(root: Path) -> list[int]:
@@ -105,9 +114,7 @@ def saved_steps(root: Path) -> list[int]:
 
 def last_whole_step(root: Path) -> int:
     """The newest checkpoint that is whole, or 0."""
-    whole = (
-        step for step in reversed(saved_steps(root)) if _is_whole(iteration_folder(root, step))
-    )
+    whole = (step for step in reversed(saved_steps(root)) if is_whole(iteration_folder(root, step)))
     return next(whole, 0)
 
 
@@ -132,11 +139,6 @@ def point_tracker(root: Path, name: int | str) -> None:
     write_text(root / TRACKER, str(name))
 
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_text())
-        if manifest["format_version"] > 1:
-            raise UserError(f"{folder} was written by a later nodewise. Upgrade to resume it.")
-        return all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
-    except (FileNotFoundError, ValueError):
-        return False
+def is_whole(folder: Path) -> bool:
+    """As far as a quick check can tell. Each rank checks the rest as it loads it."""
+    return (folder / MANIFEST).exists() and not damage_in(folder)

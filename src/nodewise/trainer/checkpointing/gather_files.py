@@ -18,7 +18,8 @@ def gather_to_first_rank(folder: Path, group: Any) -> None:
     if (disk := os.environ.get("NODEWISE_DISK")) is None:
         return
     rank, ranks = dist.get_rank(), list[Any]([None] * dist.get_world_size())
-    sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("*.distcp"))}
+    # With each file go its checksums, so that they cover this journey too.
+    sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("*.distcp*"))}
     dist.all_gather_object(ranks, (disk, sizes), group)
     disks = [own for own, _ in ranks]
     for sender in sorted({disks.index(own) for own in disks} - {0}):

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from nodewise.core.storage.files import partial_name
+from nodewise.core.storage.manifest import seal
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 from nodewise.trainer.checkpointing.gather_files import gather_to_first_rank
@@ -79,7 +80,7 @@ class Saver:
             self._snapshot.write(partial_name(folder), self._group)
             gather_to_first_rank(partial_name(folder), self._group)
             if dist.get_rank() == 0:
-                folders.seal(partial_name(folder))
+                seal(partial_name(folder))
                 partial_name(folder).rename(folder)
                 folders.point_tracker(self._root, step)
         except BaseException as error:

@@ -19,6 +19,7 @@ from nodewise.core.garbage_collection import importing_for_good
 from nodewise.core.specs.tasks import Task, TrainTask
 from nodewise.errors import NodewiseError
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
+from nodewise.trainer.entrypoints.verify_inputs import check_sealed_inputs
 
 
 def main() -> None:
@@ -34,6 +35,7 @@ def main() -> None:
         tasks: TypeAdapter[Task] = TypeAdapter(Annotated[Task, Field(discriminator="kind")])
         file = Path(sys.argv[1]) if sys.argv[1:] else box / mailbox.TASK
         task = tasks.validate_json(file.read_bytes())
+        check_sealed_inputs(task)
         kind = "engine" if isinstance(task, TrainTask) and task.handover else task.kind
         with importing_for_good():
             module = importlib.import_module(f"{entry_points.RANK}.{kind}")

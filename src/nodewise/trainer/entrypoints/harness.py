@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from nodewise.cluster.agent import mailbox
 from nodewise.core.specs.tasks import HarnessTask
+from nodewise.core.storage.manifest import Manifest
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
@@ -17,10 +19,14 @@ from nodewise.trainer.evaluation.lm_eval_setup import use_entry
 
 
 def run(task: HarnessTask) -> None:
+    # lm-eval and transformers do the reading, so what they will read is checked first.
+    Manifest(task.harness.tasks.entry).check_all(mailbox.report_progress)
     use_entry(task.harness.tasks.entry)
     from nodewise.trainer.evaluation.lm_eval_run import score
 
     export = RunFolder(task.run.folder).export
+    if task.model == "trained":
+        Manifest(export).check_all(mailbox.report_progress)
     # Another trainer may have changed the tokenizer. Ours may have been given one for the base too.
     tokenizer = export if task.run.is_mcore or task.model == "trained" else task.run.model.source
     try:

@@ -17,5 +17,8 @@ def run(task: TaskDataTask) -> None:
         with verify_unchanged(task.tasks.data, task.cache):
             for warning in fill_entry(task.tasks, folder):
                 mailbox.post("note", f"Warning: {warning}.")
+        # Whoever uses the entry writes these again, which must not look like damage.
+        for path in [*folder.rglob("*.pyc"), *folder.rglob("*.lock")]:
+            path.unlink()
 
     build_once(task.tasks.entry, build, mailbox.report_progress)

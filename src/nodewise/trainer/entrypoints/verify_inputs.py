@@ -1,12 +1,23 @@
-"""Makes sure that a cache entry is built from the very content that its name stands for."""
+"""Makes sure that a rank's inputs have the very content that their names stand for."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nodewise.core.specs.files import InputFile
+from nodewise.core.specs.tasks import Task
 from nodewise.core.storage.cache import file_digest
+from nodewise.core.storage.manifest import Manifest
 from nodewise.errors import UserError
+
+
+def check_sealed_inputs(task: Task) -> None:
+    """The settings and tokenizers in its cache entries, of which this host may have its own copy.
+
+    Rows and weights are checked as they are read.
+    """
+    for folder in filter(Path.is_dir, task.inputs):
+        Manifest(folder).check_settings()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import torch
 
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.storage.files import copy_files, write_json
+from nodewise.core.storage.manifest import seal
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.convert import (
     Checksums,
@@ -15,11 +16,12 @@ from nodewise.models.checkpoints.convert import (
     to_huggingface,
     to_megatron,
 )
+from nodewise.models.checkpoints.exports import PROOF as PROOF
+from nodewise.models.checkpoints.exports import seal_export
 from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
 from nodewise.trainer.export.compare_logits import compare_logits, fits
 
 CPU = torch.device("cpu")
-PROOF = "conversion.json"
 
 
 def import_model(
@@ -39,6 +41,7 @@ def import_model(
                 to_huggingface(source, model, assets, reference := Path(scratch))
             difference = compare_logits(model, reference, target / "release", device)
     _write_proof(target, checksums, difference)
+    seal(target)
 
 
 def export_model(
@@ -48,6 +51,7 @@ def export_model(
     checksums = to_huggingface(MegatronWeights(weights, model), model, assets, target)
     difference = compare_logits(model, target, weights, device) if fits(model, device) else None
     _write_proof(target, checksums, difference)
+    seal_export(target)
 
 
 def export_any(
@@ -60,6 +64,7 @@ def export_any(
             to_megatron(source, model, Path(scratch))
             difference = compare_logits(model, target, Path(scratch) / "release", device)
     _write_proof(target, checksums, difference)
+    seal_export(target)
 
 
 def _write_proof(target: Path, checksums: Checksums, difference: float | None) -> None:

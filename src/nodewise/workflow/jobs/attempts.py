@@ -5,7 +5,8 @@ import time
 
 from pydantic import BaseModel
 
-from nodewise.core.storage.files import read_lines, read_memo, write_json
+from nodewise.core.storage.checked_json import verified, write_checked
+from nodewise.core.storage.files import read_lines, read_memo
 from nodewise.core.storage.run_folder import RunFolder
 
 _SAVE_EVERY_S = 5
@@ -37,7 +38,7 @@ class AttemptLog:
         """How many of this command's earlier attempts failed at the same checkpoint."""
         here = (self._own.submission, self._own.after_step)
         earlier = (a for a in self._all.attempts[:-1] if (a.submission, a.after_step) == here)
-        return sum(attempt.outcome not in ("finished", "stopped") for attempt in earlier)
+        return sum(attempt.outcome not in ("finished", "stopped", "damaged") for attempt in earlier)
 
     def update(self, outcome: str | None = None) -> None:
         seconds = time.time() - self._own.started
@@ -45,7 +46,7 @@ class AttemptLog:
             self._own.seconds, self._own.outcome = round(seconds, 2), outcome or self._own.outcome
             # A full disk is for the ranks to report.
             with contextlib.suppress(OSError):
-                write_json(self._path, self._all.model_dump())
+                write_checked(self._path, self._all.model_dump())
 
 
 def goodput(folder: RunFolder) -> float | None:
@@ -56,4 +57,4 @@ def goodput(folder: RunFolder) -> float | None:
 
 
 def _read(folder: RunFolder) -> Attempts:
-    return read_memo(folder.attempts, Attempts.model_validate, Attempts())
+    return read_memo(folder.attempts, lambda s: Attempts.model_validate(verified(s)), Attempts())

@@ -1,5 +1,6 @@
 """The tasks stage: lm-evaluation-harness on the base model and the export."""
 
+import functools
 import os
 import shutil
 
@@ -13,6 +14,7 @@ from nodewise.core.specs.tasks import HarnessTask, TaskDataTask
 from nodewise.core.storage.files import PRIVATE, read_json, wait_for_file, write_text
 from nodewise.core.storage.lock import locked
 from nodewise.errors import NodewiseError
+from nodewise.workflow.jobs.damage import mending
 from nodewise.workflow.jobs.evaluate_export import why_export_is_unusable
 from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.jobs.prepare_run import set_aside
@@ -53,7 +55,7 @@ def tasks(job: Job) -> None:
             scores = Scores(identity=plan.harness.identity, not_evaluated=reason)
             write_text(folder.scores, scores.model_dump_json(indent=2))
         else:
-            _score(job, plan.harness)
+            mending(job, plan.run, functools.partial(_score, job, plan.harness))
 
 
 def _score(job: Job, harness: HarnessSpec) -> None:

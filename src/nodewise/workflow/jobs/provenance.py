@@ -13,7 +13,8 @@ from typing import Any
 from nodewise.core.specs.data import DataSpec
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import TrainTask
-from nodewise.core.storage.files import read_memo, write_json
+from nodewise.core.storage.checked_json import verified, write_checked
+from nodewise.core.storage.files import read_memo
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.summary import read_summary
 from nodewise.models.valid_layouts import layout_of
@@ -56,12 +57,12 @@ def begin_segment(task: TrainTask, code: Code) -> None:
         "rewards": [reward.model_dump(mode="json") for reward in run.rewards],
         "segments": [*_earlier_segments(path), segment],
     }
-    write_json(path, provenance)
+    write_checked(path, provenance)
 
 
 def _earlier_segments(path: Path) -> list[dict[str, Any]]:
     """A damaged record is kept beside the new one, as nothing else tells of earlier launches."""
-    segments = read_memo(path, lambda stored: list(map(dict, stored["segments"])), None)
+    segments = read_memo(path, lambda stored: list(map(dict, verified(stored)["segments"])), None)
     if segments is None and path.exists():
         path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:4]}"))
     return segments or []

@@ -6,6 +6,7 @@ from an upgrade.
 
 import hashlib
 import importlib.metadata
+import py_compile
 import shutil
 import subprocess
 from pathlib import Path
@@ -44,6 +45,11 @@ def copy_code(code: Code) -> None:
         for name in _modules():
             (folder / "nodewise" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(_PACKAGE / name, folder / "nodewise" / name)
+            if name.suffix == ".py":
+                # Python runs the bytecode, so that must be there to be sealed. Tied to its source
+                # by a hash and not by a time, it is never written again.
+                by_hash = py_compile.PycInvalidationMode.CHECKED_HASH
+                py_compile.compile(str(folder / "nodewise" / name), invalidation_mode=by_hash)
 
     build_once(code.copy_in, build)
 

@@ -15,10 +15,12 @@ from nodewise.core.config.sections.cluster import Cluster
 from nodewise.core.specs.data import DataSpec
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.specs.run import RunSpec
+from nodewise.core.storage.cache import discard_if_damaged
 from nodewise.core.storage.run_folder import RunFolder
+from nodewise.data import summary
 from nodewise.engines.registry import check_layout
 from nodewise.errors import NodewiseError, UserError
-from nodewise.models.checkpoints.folders import last_whole_step
+from nodewise.models.checkpoints.folders import ASSETS, TRACKER, last_whole_step
 from nodewise.workflow.plan import identity, lm_eval_plan
 from nodewise.workflow.plan.checks import check_inputs
 from nodewise.workflow.plan.code_snapshot import describe_code
@@ -47,16 +49,18 @@ def make_plan(
         config = at_largest(config)
     known = _partitions(dry_run) if on_slurm else {}
     partition = resources.find_partition("cluster.partition", config.cluster.partition, known)
-    pinned = resolve_inputs(config)
+    pinned = _whole_inputs(config)
     cluster = resolve_cluster(config.cluster, on_slurm, partition, dry_run)
     recorded = with_values(pinned.config, {"train.precision": _precision(pinned, cluster)})
     run = pinned.model_copy(update={"config": recorded.model_copy(update={"cluster": cluster})})
 
     has_tasks = with_tasks and "train" in goals and given.eval.tasks
     harness = lm_eval_plan.plan_tasks(given, run) if has_tasks else None
+    if harness:
+        _discard_if_damaged(harness.tasks.entry)
 
     chooses = "train" in goals and config.parallel.auto
-    sweep = plan_sweep(run, resolve_inputs) if "sweep" in goals or chooses else None
+    sweep = plan_sweep(run, _whole_inputs) if "sweep" in goals or chooses else None
     runs = [*(sweep.variants.values() if sweep else ()), *([run] if {*goals} - {"sweep"} else ())]
     for each in runs:
         check_inputs(each)
@@ -109,6 +113,22 @@ def make_plan(
     if will_launch and not dry_run:
         check_launcher(config.cluster, cluster, on_slurm)
     return plan
+
+
+def _whole_inputs(config: Config) -> RunSpec:
+    """From here on, a damaged cache entry is one that does not exist, and so is made again."""
+    run = resolve_inputs(config)
+    if run.is_mcore:
+        weights = ("release/.metadata", "release/metadata.json", "release/common.pt")
+        _discard_if_damaged(run.model.entry, *weights, TRACKER, f"{ASSETS}/config.json")
+        for data in (run.train_data, run.valid_data):
+            _discard_if_damaged(data.entry, summary.FILE, "tokens.bin", "tokens.idx")
+    return run
+
+
+def _discard_if_damaged(entry: Path, *needed: str) -> None:
+    if damage := discard_if_damaged(entry, *needed):
+        print(f"Warning: {damage} It will be made again.", file=sys.stderr)
 
 
 def _partitions(dry_run: bool) -> dict[str, commands.Partition]:

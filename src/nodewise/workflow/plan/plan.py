@@ -20,6 +20,7 @@ from nodewise.core.specs.model import ModelSpec
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.cache import fingerprint
 from nodewise.core.storage.run_folder import RunFolder
+from nodewise.models.checkpoints.exports import export_damage
 from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.code_snapshot import Code
 from nodewise.workflow.plan.scaling_points import ScaleSpec
@@ -132,6 +133,8 @@ class Plan(Spec):
             "scale": (folder.scale.trials_csv,),
             "doctor": (),
         }
+        if stage == "train" and self.marker(stage).exists() and export_damage(folder):
+            return False
         if stage in results:
             return all(path.exists() for path in (self.marker(stage), *results[stage]))
         return not {

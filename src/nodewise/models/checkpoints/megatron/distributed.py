@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nodewise.core.storage.manifest import Manifest
 from nodewise.errors import UserError
+from nodewise.models.checkpoints.folders import open_weights
 from nodewise.models.checkpoints.megatron.shards import (
     GATE_AND_UP,
     LAYER,
@@ -36,6 +38,7 @@ class _Place(NamedTuple):
 
 
 def read_distributed(folder: Path, pickles: Pickles) -> Contents:
+    manifest = open_weights(folder)
     metadata = pickles.plain(folder / ".metadata")
     size_of = functools.cache(lambda path: path.stat().st_size if path.is_file() else None)
     tensors: dict[str, list[Tiled]] = collections.defaultdict(list)
@@ -61,7 +64,7 @@ def read_distributed(folder: Path, pickles: Pickles) -> Contents:
                 for chunk in entry.chunks:
                     corner, shape = tuple(chunk.offsets), tuple(chunk.sizes)
                     place = place_of(key, corner)
-                    locate = functools.partial(_locate, pickles, place, shape, dtype)
+                    locate = functools.partial(_locate, pickles, manifest, place, shape, dtype)
                     tiles.append(Tile(corner, shape, locate))
                 for name, tensor in _by_layer(key, Tiled(tuple(entry.size), dtype, tiles)):
                     tensors[usual_name(name)].append(tensor)
@@ -69,12 +72,19 @@ def read_distributed(folder: Path, pickles: Pickles) -> Contents:
         if (folder / "common.pt").exists():
             common = pickles.saved(folder / "common.pt")
         elif (_COMMON, ()) in places:
-            common = pickles.saved(*place_of(_COMMON, ()))[0]
+            common = _saved(pickles, manifest, place_of(_COMMON, ()))[0]
     return Contents(_with_gate_and_up_joined(dict(tensors)), saved_arguments(common))
 
 
-def _locate(pickles: Pickles, place: _Place, shape: Shape, dtype: str) -> Stored:
-    found: Any = pickles.saved(*place)
+def _saved(pickles: Pickles, manifest: Manifest, place: _Place) -> Any:
+    manifest.check(place.path, place.start, place.start + place.length)
+    return pickles.saved(*place)
+
+
+def _locate(
+    pickles: Pickles, manifest: Manifest, place: _Place, shape: Shape, dtype: str
+) -> Stored:
+    found = _saved(pickles, manifest, place)
     is_tensor = isinstance(found, Stored)
     if not (is_tensor and (found.dtype, math.prod(found.shape)) == (dtype, math.prod(shape))):
         raise UserError(f"{place.path} does not hold what .metadata says. Copy the folder again.")

@@ -12,7 +12,9 @@ import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies import torch as strategies
+from torch.utils.serialization import config as serialization
 
+from nodewise.models.checkpoints.checked_io import checked_reading, checksumming_writer
 from nodewise.trainer.model.interface import Snapshot
 from nodewise.trainer.packing import round_up
 
@@ -28,7 +30,8 @@ def load_shards(wanted: dict[str, Any], folder: Path, **options: Any) -> Any:
     before = {name: os.environ.get(name, "0") for name in forced}
     os.environ.update(forced)
     try:
-        return dist_checkpointing.load(wanted, str(folder), **options)
+        with checked_reading(folder):
+            return dist_checkpointing.load(wanted, str(folder), **options)
     finally:
         os.environ.update(before)
 
@@ -44,16 +47,18 @@ class ShardedSnapshot(Snapshot):
         dist_checkpointing.save(state, str(folder), self._copy, validate_access_integrity=False)
 
     def write(self, folder: Path, group: dist.ProcessGroup) -> None:
-        dcp.save(
-            self._copy.state,
-            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
-            planner=strategies.MCoreSavePlanner(
-                dedup_replicated_tensors=False,
-                flatten_state_dict=False,
-                flatten_sharded_tensors=False,
-            ),
-            process_group=group,
-        )
+        # No loader checks torch's own CRC, which takes longer than ours.
+        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            dcp.save(
+                self._copy.state,
+                storage_writer=checksumming_writer(folder),
+                planner=strategies.MCoreSavePlanner(
+                    dedup_replicated_tensors=False,
+                    flatten_state_dict=False,
+                    flatten_sharded_tensors=False,
+                ),
+                process_group=group,
+            )
 
     def release(self) -> None:
         self._copy.release()

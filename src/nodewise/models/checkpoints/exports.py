@@ -1,0 +1,52 @@
+"""Whether an export is still as it was written, without reading it whole on every command."""
+
+import contextlib
+from pathlib import Path
+
+from nodewise.core.storage.checked_json import verified, write_checked
+from nodewise.core.storage.checksums import Damaged
+from nodewise.core.storage.files import read_memo
+from nodewise.core.storage.manifest import Manifest, seal
+from nodewise.core.storage.run_folder import RunFolder
+
+PROOF = "conversion.json"
+
+
+def seal_export(folder: Path) -> None:
+    seal(folder, stamps={file.name: _stamp(file) for file in folder.iterdir()})
+
+
+def export_damage(run: RunFolder) -> Damaged | None:
+    """Other programs read an export, and check nothing. So a file is read here once it is touched.
+
+    None also if there is no export.
+    """
+    try:
+        manifest = Manifest(run.export)
+        manifest.check_quickly()
+        if "stamps" in manifest.stored:
+            _check_touched(manifest, run.work / "export-checked.json")
+        elif (run.export / PROOF).exists():
+            # Ours, but from before manifests.
+            for name in ("config.json", "*.safetensors"):
+                if not any(run.export.glob(name)):
+                    raise Damaged(run.export / name, "is missing")
+    except Damaged as damage:
+        return damage
+    return None
+
+
+def _check_touched(manifest: Manifest, memo: Path) -> None:
+    checked = read_memo(memo, verified, dict[str, list[int]]())
+    for name, written in manifest.stored["stamps"].items():
+        if (stamp := _stamp(manifest.folder / name)) not in (written, checked.get(name)):
+            manifest.check(manifest.folder / name)
+            checked[name] = stamp
+            # A full or read-only disk only costs another reading.
+            with contextlib.suppress(OSError):
+                write_checked(memo, checked)
+
+
+def _stamp(file: Path) -> list[int]:
+    stat = file.stat()
+    return [stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
