@@ -92,11 +92,13 @@ class IndexedReader:
         def damaged(file: Path, fault: str) -> UserError:
             return UserError(f"{file} {fault}. {remedy}") if remedy else Damaged(file, fault)
 
-        manifest = Manifest(prefix.parent)
-        data_sums, self._index_sums = manifest.checksums(data), manifest.checksums(path)
+        data_sums = self._index_sums = None
+        if not remedy:
+            manifest = Manifest(prefix.parent)
+            data_sums, self._index_sums = manifest.checksums(data), manifest.checksums(path)
+            manifest.check(path, 0, _HEADER.size)
         if not remedy and (missing := [file for file in (data, path) if not file.exists()]):
             raise damaged(missing[0], "is missing")
-        manifest.check(path, 0, _HEADER.size)
         with path.open("rb") as file:
             header = file.read(_HEADER.size).ljust(_HEADER.size)
         magic, version, code, count, documents = _HEADER.unpack(header)

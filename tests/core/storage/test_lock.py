@@ -78,4 +78,4 @@ def test_a_build_that_fails_leaves_no_entry_and_the_next_starts_clean(tmp_path):
     (tmp_path / ".entry.partial" / "left by a kill").mkdir(parents=True)
     assert build_once(tmp_path / "entry", lambda folder: (folder / "whole").touch())
     assert not build_once(tmp_path / "entry", fail)
-    assert os.listdir(tmp_path / "entry") == ["whole"]
+    assert sorted(os.listdir(tmp_path / "entry")) == ["nodewise.crc32", "nodewise.json", "whole"]

@@ -70,7 +70,9 @@ class Manifest:
     def __init__(self, folder: Path) -> None:
         self.folder, self.stored = folder, read_checked(folder / MANIFEST)
         version = self.stored.get("format_version")
-        if isinstance(version, int) and version > 1:
+        # With just these keys it is from before checksums, and its version may be what is damaged.
+        is_bare = self.stored.keys() == {"format_version", "sizes"}
+        if isinstance(version, int) and version > 1 and not is_bare:
             raise UserError(f"{folder} was written by a later nodewise. Upgrade to resume it.")
         if (folder / TABLE).exists() and "blocks" not in self.stored:
             raise Damaged(folder / MANIFEST, "is damaged" if self.stored else "is missing")

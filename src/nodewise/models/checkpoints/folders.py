@@ -6,8 +6,9 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from nodewise.core.storage.checksums import Damaged
 from nodewise.core.storage.files import partial_name, write_text
-from nodewise.core.storage.manifest import MANIFEST, Manifest, damage_in, seal_sizes
+from nodewise.core.storage.manifest import MANIFEST, TABLE, Manifest, damage_in, seal_sizes
 from nodewise.errors import UserError
 from nodewise.models.checkpoints.weight_files import entry_file
 
@@ -62,13 +63,28 @@ def assets_of(folder: Path) -> Path:
     for place in places:
         if (place / "config.json").exists():
             if place.name == ASSETS:
-                # A run's are sealed alone, and a converted model's with its weights.
-                Manifest(place if (place / MANIFEST).exists() else place.parent).check_settings()
+                check_given(place, [place / name for name in (*CONFIG_FILES, *TOKENIZER_FILES)])
             return place
     raise UserError(
         f"{folder} does not say which model it holds. Name a Hugging Face model with its"
         " config.json and tokenizer in model.config, or give convert --model."
     )
+
+
+def check_given(folder: Path, files: Collection[Path]) -> None:
+    """Checks files that the user gives us, if they are of our making and came with checksums."""
+    # A converted model's assets are sealed with its weights.
+    sealed = folder.parent if folder.name == ASSETS and not (folder / TABLE).exists() else folder
+    if not (sealed / TABLE).exists():
+        return
+    try:
+        manifest = Manifest(sealed)
+        for file in files:
+            manifest.check(file)
+    except Damaged as damage:
+        raise UserError(
+            f"{damage} If you changed it yourself, delete {MANIFEST} and {TABLE} in {sealed}."
+        ) from None
 
 
 def _tracked(root: Path) -> Path:

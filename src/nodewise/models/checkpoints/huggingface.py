@@ -12,10 +12,9 @@ from pathlib import Path
 import torch
 
 from nodewise.core.specs.architecture import Architecture
-from nodewise.core.storage.checksums import Damaged
 from nodewise.core.storage.files import write_json
-from nodewise.core.storage.manifest import MANIFEST, TABLE, Manifest
 from nodewise.errors import UserError
+from nodewise.models.checkpoints.folders import check_given
 from nodewise.models.checkpoints.read_tensor import dtype_named, read_stored
 from nodewise.models.checkpoints.trusted_pickles import pickles_for
 from nodewise.models.checkpoints.weight_files import (
@@ -34,7 +33,8 @@ class HuggingFaceWeights:
 
     def __init__(self, folder: Path, model: Architecture, trust_pickle: bool = False) -> None:
         self.folder = folder
-        _check_export(folder)
+        # An export's config and tokenizer are the user's to edit.
+        check_given(folder, list(folder.glob("*.safetensors")))
         self._tensors = huggingface_tensors(folder, model, pickles_for(trust_pickle))
         has_spare_head = model.tie_word_embeddings and HF_HEAD in self._tensors
         if has_spare_head and not torch.equal(self.read(HF_HEAD), self.read(HF_EMBEDDING)):
@@ -59,19 +59,6 @@ class HuggingFaceWeights:
         except (pickle.UnpicklingError, RuntimeError):
             return False
         return True
-
-
-def _check_export(folder: Path) -> None:
-    """The weights of an export of ours. Its config and tokenizer are the user's to edit."""
-    try:
-        manifest = Manifest(folder)
-        for path in folder.glob("*.safetensors"):
-            manifest.check(path)
-    except Damaged as damage:
-        raise UserError(
-            f"{damage} Export it again. If you changed it yourself, delete {MANIFEST} and {TABLE}"
-            " beside it."
-        ) from None
 
 
 class RandomWeights:

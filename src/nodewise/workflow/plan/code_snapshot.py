@@ -19,6 +19,7 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 # Holds the Snakefile, `workflow/` and `config/`: inside a wheel, or else the checkout.
 ROOT = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]
 DEMO_CONFIG = ROOT / "config" / "config.yaml"
+_NEVER_IN_A_JOB = {"cli", "importer"}
 
 
 class Code(Spec):
@@ -45,7 +46,7 @@ def copy_code(code: Code) -> None:
         for name in _modules():
             (folder / "nodewise" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(_PACKAGE / name, folder / "nodewise" / name)
-            if name.suffix == ".py":
+            if name.suffix == ".py" and not _NEVER_IN_A_JOB & {*name.parts}:
                 # Python runs the bytecode, so that must be there to be sealed. Tied to its source
                 # by a hash and not by a time, it is never written again.
                 by_hash = py_compile.PycInvalidationMode.CHECKED_HASH
