@@ -13,12 +13,13 @@ from pydantic import Field
 
 from nodewise.core.rollbacks import Spike
 from nodewise.core.specs.files import Spec
+from nodewise.core.storage.checksums import Damaged
 from nodewise.errors import Diverged, NodewiseError, UserError
 
 # An `echo` is a rank noticing that another has failed. A `fault` is the hardware's.
 Kind = Literal[
     "user", "out_of_memory", "diverged", "error", "echo", "fault", "killed", "hung", "lost",
-    "missing", "spike",
+    "missing", "spike", "damaged",
 ]  # fmt: skip
 
 _PATTERNS: dict[Kind, str] = {
@@ -44,6 +45,8 @@ class Failure(Spec):
     rank: int | None = None
     # Of a spike.
     step: int | None = None
+    # Of the kind `damaged`: the file, what is wrong with it, and where.
+    damage: tuple[str, str, int] | None = None
     time: float = Field(default_factory=time.time)
 
 
@@ -63,13 +66,19 @@ def from_exception(error: BaseException) -> Failure:
         os.environ.get("RANK"),
     )
     is_ours = isinstance(error, NodewiseError)
-    kinds: dict[type, Kind] = {UserError: "user", Spike: "spike", Diverged: "diverged"}
+    kinds: dict[type, Kind] = {
+        Damaged: "damaged",
+        UserError: "user",
+        Spike: "spike",
+        Diverged: "diverged",
+    }
     known = next((kind for of, kind in kinds.items() if isinstance(error, of)), None)
     return Failure(
         kind=known or _kind_in(described) or "error",
         message=str(error) if is_ours else described[-2000:],
         rank=int(rank) if rank else None,
         step=error.step if isinstance(error, Spike) else None,
+        damage=(str(error.path), error.fault, error.offset) if isinstance(error, Damaged) else None,
     )
 
 

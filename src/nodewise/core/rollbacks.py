@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from nodewise.core.storage.files import read_json, write_json
+from nodewise.core.storage.checked_json import read_with_spare, write_with_spare
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import Diverged
 
@@ -51,10 +51,10 @@ class Rollbacks(BaseModel):
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        return cls.model_validate(read_json(folder.rollbacks, {}))
+        return cls.model_validate(read_with_spare(folder.rollbacks))
 
     def save(self, folder: RunFolder) -> None:
-        write_json(folder.rollbacks, self.model_dump())
+        write_with_spare(folder.rollbacks, self.model_dump())
 
     @property
     def batches(self) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nodewise.core.config.methods.base import RowKind
+from nodewise.core.storage.manifest import checked_lines
 from nodewise.data.indexed_dataset import IndexedReader
 from nodewise.data.origins import read_origins
 from nodewise.data.summary import read_summary
@@ -92,8 +93,8 @@ class Samples:
             return []
         if self._columns:
             return [self.question(number) for number in range(min(limit, len(self)))]
-        with (self._entry / "answers.jsonl").open() as file:
-            answers = [json.loads(line) for line in itertools.islice(file, limit)]
+        lines = checked_lines(self._entry / "answers.jsonl")
+        answers = [json.loads(line) for line in itertools.islice(lines, limit)]
         return [
             Question(self._tokens[number][: answer[0]].tolist(), {"ground_truth": answer[1]})
             for number, answer in enumerate(answers)

@@ -13,7 +13,8 @@ from nodewise.core.config.methods.base import RowKind
 from nodewise.core.config.schema import TRAINING_SECTIONS, Config
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.specs.run import RunSpec
-from nodewise.core.storage.files import last_lines, read_memo, write_json
+from nodewise.core.storage.checked_json import verified, write_checked
+from nodewise.core.storage.files import last_lines, read_memo
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.samples import IGNORE, Samples
 
@@ -66,7 +67,7 @@ class Setup(BaseModel):
 
 
 def read_setup(folder: RunFolder) -> Setup | None:
-    setup = read_memo(folder.setup, Setup.model_validate, None)
+    setup = read_memo(folder.setup, lambda stored: Setup.model_validate(verified(stored)), None)
     return setup if setup and setup.format_version == 1 else None
 
 
@@ -77,7 +78,7 @@ def record_setup(run: RunSpec, done: int) -> None:
     setup = Setup(after_step=done, model=model, config=config, lengths=lengths_of(run))
     if (before := read_setup(folder)) and before.config == config:
         setup.after_step = min(before.after_step, done)
-    write_json(folder.setup, setup.model_dump(mode="json"))
+    write_checked(folder.setup, setup.model_dump(mode="json"))
 
 
 def lengths_of(run: RunSpec) -> Lengths:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from nodewise.cluster.agent import mailbox
 from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.files import staged_folder
+from nodewise.core.storage.manifest import seal
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.checkpoints import folders
 from nodewise.models.valid_layouts import layout_of
@@ -45,6 +46,7 @@ def run_in_group(task: TrainTask, device: torch.device) -> None:
     assets = folder.checkpoints / folders.ASSETS
     if leads and task.purpose == "run":
         write_assets(task.run, assets)
+        seal(assets)
     groups = form_groups(layout_of(task.run.config, task.run.model.architecture), device)
     if mailbox.folder():
         check_collectives(folder, groups, device)

@@ -24,7 +24,7 @@ _TIMES = 3
 _REBUILD_BYTES = 2**34
 
 
-def mending(job: Job, run: RunSpec, work: Callable[[], None]) -> None:
+def mending[T](job: Job, run: RunSpec, work: Callable[[], T]) -> T:
     """Calls `work` again after each damaged file that it meets. It must find its own start."""
     met: list[Path] = []
     while True:

@@ -13,6 +13,7 @@ from nodewise.core.storage.files import cut_back, link_or_copy, read_lines, stag
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
+from nodewise.models.checkpoints.exports import export_damage
 from nodewise.workflow.jobs.earlier import restore_run, set_aside, set_run_aside
 from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.identity import RunState
@@ -42,6 +43,9 @@ def prepare_run(run: RunSpec) -> PreparedRun:
     before, lines = identity.read_state(folder), read_lines(folder.metrics)
     # An export is set aside as soon as it is outdated, so one that is here is of the run's end.
     is_exported = bool(before and before.steps == state.steps and folder.export.exists())
+    if is_exported and (damage := export_damage(folder)):
+        is_exported = False
+        notes.append(f"{damage} Exporting again.")
     if before and is_exported:
         done, unfit = last_step_of(folder, before), list[Path]()
     else:

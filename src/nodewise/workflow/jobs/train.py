@@ -19,6 +19,7 @@ from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs import provenance
 from nodewise.workflow.jobs.attempts import ROLLED_BACK, Attempt, AttemptLog, goodput
+from nodewise.workflow.jobs.damage import mending
 from nodewise.workflow.jobs.evaluate_export import converted_export, evaluate_export
 from nodewise.workflow.jobs.job import Job, JobInterrupted
 from nodewise.workflow.jobs.prepare_run import prepare_run, task_for_best_step
@@ -39,6 +40,10 @@ _STATUSES: dict[str, RunStatus] = {
 
 
 def train(job: Job) -> None:
+    mending(job, job.plan.run, lambda: _train(job))
+
+
+def _train(job: Job) -> None:
     folder, started, restarts = job.plan.folder, job.started, 0
     job.saves = True
     if job.plan.run.config.parallel.auto:
@@ -71,6 +76,9 @@ def train(job: Job) -> None:
                     job.note(f"Rolling back. {roll_back(task, step, error.failure.message)}")
                     outcome = ROLLED_BACK
                     continue
+                if kind == "damaged":
+                    outcome, job.started = kind, time.time()
+                    raise
                 # A node that was never there is a mistake in the config, or for its owner to mend.
                 if kind in ("user", "out_of_memory", "diverged", "error") or (
                     kind == "missing" and not restarts

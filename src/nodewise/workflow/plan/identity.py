@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from nodewise.core.config.schema import changed_results
 from nodewise.core.specs.run import Origin, RunSpec
 from nodewise.core.storage.cache import fingerprint
-from nodewise.core.storage.files import read_stored, write_json
+from nodewise.core.storage.checked_json import read_with_spare, write_with_spare
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.summary import read_summary
 from nodewise.engines.registry import steps_of_epochs
@@ -43,19 +43,14 @@ class RunState(BaseModel):
     tokenising: tuple[int, int] = (1, 1)
 
     def save(self, folder: RunFolder) -> None:
-        write_json(folder.state, self.model_dump(mode="json"))
+        write_with_spare(folder.state, self.model_dump(mode="json"))
 
 
 def read_state(folder: RunFolder) -> RunState | None:
-    def parse(stored: dict[str, Any]) -> RunState:
-        if stored.get("format_version", 1) > 1:
-            raise UserError(
-                f"{folder.state} was written by a later nodewise. Upgrade, or change name."
-            )
-        return RunState.model_validate(stored)
-
-    advice = "Restore it. Without it the run starts afresh, and its results are kept in earlier/."
-    return read_stored(folder.state, parse, None, advice)
+    stored = read_with_spare(folder.state)
+    if stored and stored.get("format_version", 1) > 1:
+        raise UserError(f"{folder.state} was written by a later nodewise. Upgrade, or change name.")
+    return RunState.model_validate(stored) if stored else None
 
 
 def training_identity(run: RunSpec) -> dict[str, Any]:

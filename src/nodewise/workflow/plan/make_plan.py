@@ -12,7 +12,7 @@ from nodewise.cluster.slurm import commands, resources
 from nodewise.core.config.loader import with_values
 from nodewise.core.config.schema import Config
 from nodewise.core.config.sections.cluster import Cluster
-from nodewise.core.specs.data import DataSpec
+from nodewise.core.specs.data import TOKENISING, DataSpec
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.cache import discard_if_damaged
@@ -66,6 +66,8 @@ def make_plan(
     sweep = sweep and stored_tokens.of_sweep(sweep, run)
     runs = [*(sweep.variants.values() if sweep else ()), *([run] if {*goals} - {"sweep"} else ())]
     for each in runs:
+        if min(each.train_data.tokenising, each.valid_data.tokenising) < TOKENISING:
+            _without_damaged_entries(each)
         check_inputs(each)
     if "doctor" in goals or ("train" in goals and not chooses):
         check_layout(run)
@@ -119,8 +121,11 @@ def make_plan(
 
 
 def _whole_inputs(config: Config) -> RunSpec:
+    return _without_damaged_entries(resolve_inputs(config))
+
+
+def _without_damaged_entries(run: RunSpec) -> RunSpec:
     """From here on, a damaged cache entry is one that does not exist, and so is made again."""
-    run = resolve_inputs(config)
     if run.is_mcore:
         weights = ("release/.metadata", "release/metadata.json", "release/common.pt")
         _discard_if_damaged(run.model.entry, *weights, TRACKER, f"{ASSETS}/config.json")

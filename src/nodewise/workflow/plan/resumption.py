@@ -7,6 +7,7 @@ from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.files import last_lines
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
+from nodewise.models.checkpoints.exports import export_damage
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
@@ -46,9 +47,13 @@ def why_start_afresh(folder: RunFolder, run: RunSpec) -> str:
         return f"{_length_key(before, run)} changed, and the run is past step {steps} already"
     if run.is_mcore and before.tokenising[0] != run.train_data.tokenising:
         return "the run's tokens were made by another version of nodewise"
-    has_its_export = folder.export.exists() and steps == before.steps
-    is_gone = before.status == "finished" and not done and not has_its_export
-    return "the finished run's checkpoints are gone" if is_gone else ""
+    if done or before.status != "finished":
+        return ""
+    if not folder.export.exists() or steps != before.steps:
+        return "the finished run's checkpoints are gone"
+    if damage := export_damage(folder):
+        return f"{damage.path} {damage.fault}, and the finished run's checkpoints are gone"
+    return ""
 
 
 def steps_held(folder: RunFolder) -> int:

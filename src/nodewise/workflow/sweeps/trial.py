@@ -20,6 +20,7 @@ from nodewise.core.storage.run_folder import RunFolder, StudyFolder
 from nodewise.engines.registry import with_engine_command
 from nodewise.errors import Diverged, UserError
 from nodewise.models.checkpoints.folders import last_whole_step
+from nodewise.workflow.jobs.damage import mending
 from nodewise.workflow.jobs.job import Job
 from nodewise.workflow.jobs.prepare_run import has_ended, prepare_run, task_for_best_step
 from nodewise.workflow.jobs.rollback import roll_back
@@ -72,7 +73,7 @@ class TrialRun:
         with self._recording_failure():
             while True:
                 try:
-                    if self._train(objectives):
+                    if mending(self._job, self._run, lambda: self._train(objectives)):
                         break
                 except LaunchFailed as error:
                     if error.failure.kind not in _TRANSIENT or not restarts or self._job.cause:
@@ -122,7 +123,12 @@ class TrialRun:
 
         own.train.mkdir(parents=True, exist_ok=True)
         whole = max(total_steps(run), steps)
-        self._launch(TrainTask(run=run, steps=whole, purpose="timing", stop_after=steps), prune)
+
+        def time_steps() -> None:
+            own.metrics.unlink(missing_ok=True)
+            self._launch(TrainTask(run=run, steps=whole, purpose="timing", stop_after=steps), prune)
+
+        mending(self._job, run, time_steps)
         self._require_steps(own, steps)
         self._read_values(own, ["throughput"])
 
