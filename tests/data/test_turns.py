@@ -38,7 +38,7 @@ def _detail(first, last, train):
 
 
 def test_parts_that_are_marked_are_seen_but_not_trained(tokenise):
-    details = [_detail(0, 1, True), _detail(2, 4, False), _detail(5, 6, True)]
+    details = [_detail(0, 1, True), _detail(2, 4, False), _detail(5.0, 6.0, True)]
     rows = [
         *(
             _answer([_part("A "), _part("no二", **{name: value}), _part(" B")])

@@ -36,14 +36,8 @@ def of_details(details: list[Any], length: int, what: str) -> list[bool]:
     trained = [False] * length
     for detail in details:
         fields = dict(detail) if isinstance(detail, dict) else {}
-        first, last, marks = (
-            fields.get("begin_offset"),
-            fields.get("end_offset"),
-            take_marks(fields),
-        )
-        if not (
-            marks and type(first) is int and type(last) is int and 0 <= first <= last <= length
-        ):
+        first, last = _offset(fields.get("begin_offset")), _offset(fields.get("end_offset"))
+        if not ((marks := take_marks(fields)) and 0 <= first <= last <= length):
             raise ValueError(
                 f"each `train_detail` of {what} needs `train`, and a `begin_offset` and an"
                 f" `end_offset` within its {length} characters, unlike {detail!r:.80}"
@@ -51,6 +45,11 @@ def of_details(details: list[Any], length: int, what: str) -> list[bool]:
         end = min(last + 1, length)
         trained[first:end] = [is_trained(marks, what)] * (end - first)
     return trained
+
+
+def _offset(cell: Any) -> int:
+    """Negative if it is none. pandas writes 3 as 3.0."""
+    return int(cell) if type(cell) in (int, float) and cell.is_integer() else -1
 
 
 def untrained_spans(trained: list[bool]) -> list[tuple[int, int]]:

@@ -35,7 +35,7 @@ class Renderer:
             raise UserError(NO_TEMPLATE)
         try:
             # A tokenizer may have a second template, for chats with tools.
-            sources = [tokenizer.get_chat_template(tools=tools) for tools in (None, [])]
+            sources = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])]
             self._plain, self._with_tools = map(_compile_jinja_template, sources)
         except (jinja2.TemplateError, ValueError) as error:
             raise UserError(f"cannot read the chat template: {error}") from None
