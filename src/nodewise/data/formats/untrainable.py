@@ -11,7 +11,7 @@ _PAIRS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 # The spellings of "this answer is bad". A `label` of 0 is more often the number of a class.
 _BAD = {"label": ("false",), "kto_tag": ("false", "0", "0.0")}
 _OWN_REFERENCES = ("reward_model", "ground_truth", "answer", "solution")
-_EMPTY = (None, "", [], {})
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 class UntrainableRow(UserError):
