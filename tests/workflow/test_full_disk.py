@@ -1,11 +1,14 @@
 """A disk that is full at the start, in conversion and in export."""
 
 import errno
+import os
+import py_compile
 import shutil
 
 import pytest
 
 from nodewise.core.specs.tasks import ConvertTask
+from nodewise.core.storage.disk_space import drop_cut_bytecode
 from nodewise.core.storage.files import staged_folder, write_text
 from nodewise.errors import DiskFull, exit_on_error
 from nodewise.trainer.entrypoints import convert
@@ -35,6 +38,16 @@ def test_a_copy_names_the_disk_that_it_writes_to(small_disk):
         staged_folder(small_disk / "a") as new,
     ):
         shutil.copyfile(__file__, new / "copy")
+
+
+def test_bytecode_that_a_full_disk_cut_short_is_dropped(tmp_path):
+    (source := tmp_path / "long.py").write_text(f"TEXT = '{'x' * 9000}'")
+    by_time = py_compile.PycInvalidationMode.TIMESTAMP
+    for name in ("whole.pyc", "cut.pyc"):
+        py_compile.compile(source, tmp_path / name, "long.py", invalidation_mode=by_time)
+    os.truncate(tmp_path / "cut.pyc", 4096)
+    drop_cut_bytecode(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.pyc")] == ["whole.pyc"]
 
 
 def _convert(task, _):

@@ -50,6 +50,18 @@ def require_space(*folders: Path) -> None:
                 raise DiskFull(folder) from None
 
 
+def drop_cut_bytecode(folder: Path) -> None:
+    """Python keeps a .pyc that a full disk cut short, and then fails on it at every import.
+
+    Such a file ends at a block's end. A whole one that happens to is only compiled again.
+    """
+    for path in folder.rglob("*.pyc"):
+        with contextlib.suppress(OSError):
+            # An import writes no flags. A file that has some was compiled beforehand.
+            if path.stat().st_size % 512 == 0 and not any(path.read_bytes()[4:8]):
+                path.unlink()
+
+
 def _has_no_free_block(folder: Path) -> bool:
     with contextlib.suppress(OSError):
         usage = shutil.disk_usage(folder)

@@ -8,7 +8,7 @@ from nodewise.cluster.launchers.env import node_rank_from_env
 from nodewise.core import hub_revisions
 from nodewise.core.config import loader, yaml_text
 from nodewise.core.config.schema import Config
-from nodewise.core.storage.disk_space import require_space
+from nodewise.core.storage.disk_space import drop_cut_bytecode, require_space
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
@@ -68,6 +68,7 @@ def plan_or_attach(
         return plan
     if not all(map(plan.is_done, plan.final_stages(goals))):
         require_space_for(plan)
+        drop_cut_bytecode(plan.code.copy_in)
     hub_revisions.save(plan.folder.root)
     cluster = plan.run.config.cluster
     if cluster.launcher == "env" and (node_rank := node_rank_from_env(cluster)) and node_rank.rank:
