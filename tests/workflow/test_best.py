@@ -125,6 +125,21 @@ def test_the_best_step_is_evaluated_and_exported_across_a_resume_and_its_loss(pl
     assert read_json(folder.eval_metrics)["trained"]["loss"] == approx(losses[best], abs=1e-5)
 
 
+def test_a_changed_digit_in_a_validation_makes_no_step_the_best(overfits):
+    values = overfits | {"name": "digit", "train.export": "best", "train.keep_checkpoints": 9}
+    folder = runs.train(values | {"train.save_every": 3}, stop_after=5)
+    run, lines = runs.prepare(values), read_lines(folder.metrics)
+
+    write_lines(folder.metrics, [x | {"eval/loss": 0.1} if x["step"] == 4 else x for x in lines])
+    task, _, notes = runs.prepare_run(run)
+    assert (task.done, task.validations.best()) == (3, 2)
+    assert "has lost the validation of step 4" in notes[0]
+
+    write_lines(folder.metrics, [x for x in lines if x["step"] != 2])
+    with pytest.raises(UserError, match=r"metrics\.jsonl has lost the validation of step 2"):
+        runs.prepare_run(run)
+
+
 def test_early_stopping_ends_the_run_for_good(plain, overfits):
     _, _, losses, best = plain
     values, launched = overfits | {"name": "early", "train.early_stopping": 2}, []

@@ -79,6 +79,7 @@ def test_every_data_key_that_changes_the_result_changes_the_tokens_cache_key(val
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.chats(21))
     others = {"train": rows, "valid": rows, "valid_share": 0.3, "max_length": 99, "max_rows": 9}
     others |= {"system_prompt": "Be brief.", "chat_template": template}
+    others |= {"template_args": {"enable_thinking": False}, "train_empty_think": False}
     assert {f"data.{name}" for name in others} == {key for key in KEYS if key.startswith("data.")}
     values["data.valid"] = None
     before = _plan(values).run.train_data.entry

@@ -14,6 +14,7 @@ from nodewise.core.rollbacks import Spike
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.specs.validations import Validations
+from nodewise.core.storage.checked_json import with_checksum
 from nodewise.core.storage.files import append_line
 from nodewise.core.storage.run_folder import RunFolder, format_main_metric
 from nodewise.errors import Diverged, UserError
@@ -54,7 +55,7 @@ def train(trainer: Trainer, method: Steps, task: TrainTask) -> int | None:
             saver.snapshot(step)
             metrics["timing_s/save_checkpoint"] = time.perf_counter() - started
         # The line goes first: a resumed run never writes a step at or before its checkpoint.
-        _record(folder, metrics, task.steps)
+        _record(task, metrics)
         if dist.get_rank() == 0 and (why := method.warning(run, step)):
             log.warning("Warning: %s.", why)
         if saves:
@@ -136,9 +137,12 @@ def _is_asked_to_save(device: torch.device) -> bool:
     return bool(votes)
 
 
-def _record(folder: RunFolder, metrics: Metrics, total: int) -> None:
+def _record(task: TrainTask, metrics: Metrics) -> None:
     if dist.get_rank() == 0:
-        append_line(folder.metrics, metrics | {"time": round(time.time(), 3)})
+        line = metrics | {"time": round(time.time(), 3)}
+        # A resume tells the best step from these lines.
+        is_checked = task.run.config.train.seeks_best
+        append_line(RunFolder(task.run.folder).metrics, with_checksum(line) if is_checked else line)
         shown = (metrics[key] for key in ("train/grad_norm", "perf/tokens_per_s"))
         text = "step %d/%d  %s  grad norm %.3f  %.0f tok/s"
-        log.info(text, metrics["step"], total, format_main_metric(metrics), *shown)
+        log.info(text, metrics["step"], task.steps, format_main_metric(metrics), *shown)

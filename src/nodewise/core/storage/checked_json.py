@@ -12,10 +12,18 @@ from nodewise.errors import DamagedFile
 _KEY, _PREFIX = "checksum", "crc32:"
 
 
-def write_checked(path: Path, value: dict[str, Any]) -> None:
-    plain = json.loads(json.dumps(value))
+def with_checksum(value: dict[str, Any]) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(json.dumps(value))
     plain.pop(_KEY, None)
-    write_json(path, plain | {_KEY: _checksum(plain)})
+    return plain | {_KEY: _checksum(plain)}
+
+
+def write_checked(path: Path, value: dict[str, Any]) -> None:
+    write_json(path, with_checksum(value))
+
+
+def is_unchanged(stored: dict[str, Any]) -> bool:
+    return stored.get(_KEY) == with_checksum(stored)[_KEY]
 
 
 def verified(stored: dict[str, Any]) -> dict[str, Any]:

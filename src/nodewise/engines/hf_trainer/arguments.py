@@ -77,6 +77,7 @@ def read_trainer(draft: Draft, theirs: Mapping[str, Any], accumulation: Callable
     if draft.method.generates:
         _read_grpo(draft, theirs)
     draft.derive("train.global_batch_size", batch)
+    _read_best(draft)
     _review(draft)
     draft.drop("nodewise has no adapters", "lora_* target_modules tuner_backend")
     draft.drop("it only affects speed or memory; see nodewise plan", _SPEED)
@@ -97,6 +98,22 @@ def warmup_steps(draft: Draft, steps: float, share: float) -> int | None:
     if "train.steps" not in draft.values:
         raise Unknowable(f"{100 * share:g}% of the steps, whose number depends on the data")
     return math.ceil(round(share * draft.known("train.steps"), 9))
+
+
+def _read_best(draft: Draft) -> None:
+    def by_our_metric(value: Any) -> Any:
+        ours = "reward" if draft.method.generates else "loss"
+        metric = draft.get("metric_for_best_model", default=ours) if value else ours
+        if metric not in (ours, f"eval_{ours}"):
+            raise Unknowable(f"nodewise tells the best step by the {ours}, not by {metric}")
+        return value or None
+
+    draft.derive(
+        "train.export",
+        lambda: by_our_metric(draft.get("load_best_model_at_end", default=False) and "best"),
+    )
+    patience = ("early_stopping_steps", "early_stop_interval")
+    draft.derive("train.early_stopping", lambda: by_our_metric(draft.get(*patience, default=0)))
 
 
 def _read_grpo(draft: Draft, theirs: Mapping[str, Any]) -> None:

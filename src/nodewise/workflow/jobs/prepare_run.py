@@ -9,9 +9,10 @@ from nodewise.core.rollbacks import Rollbacks
 from nodewise.core.specs.run import Origin, RunSpec
 from nodewise.core.specs.tasks import RECENT_STEPS, TrainTask
 from nodewise.core.specs.validations import Validations
+from nodewise.core.storage.checked_json import is_unchanged
 from nodewise.core.storage.files import cut_back, link_or_copy, read_lines, staged_folder
 from nodewise.core.storage.run_folder import RunFolder
-from nodewise.errors import UserError
+from nodewise.errors import DamagedFile, UserError
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.exports import export_damage
 from nodewise.workflow.jobs.earlier import restore_run, set_aside, set_run_aside
@@ -142,6 +143,12 @@ def _last_fit_step(
     }
     pending = (r.first_step for r in Rollbacks.read(folder).rollbacks if not r.is_applied)
     limit, done = min(pending, default=steps + 1), 0
+    if lost := _first_lost_validation(run, lines, steps, min(max(saved, default=0), limit - 1)):
+        damage = f"{folder.metrics} has lost the validation of step {lost}, which may be the best."
+        if lost <= min(saved):
+            raise DamagedFile(f"{damage} Restore it, or go on with train.resume_from.")
+        notes.append(f"{damage} The steps from there on are trained again.")
+        limit = lost
     for step in (step for step in reversed(saved) if step < limit):
         if not folders.is_whole(saved[step]):
             notes.append(f"The checkpoint of step {step} is damaged.")
@@ -155,6 +162,17 @@ def _last_fit_step(
             f"Step {step} is passed over, as its best step, {best}, must be trained again."
         )
     return done, [path for step, path in saved.items() if step > done]
+
+
+def _first_lost_validation(
+    run: RunSpec, lines: list[dict[str, Any]], steps: int, last: int
+) -> int | None:
+    if not run.config.train.seeks_best:
+        return None
+    every, first = run.config.eval.every, run.origin.step + 1 if run.origin else 1
+    whole = {line["step"] for line in lines if is_unchanged(line)}
+    due = (step for step in range(first, last + 1) if step % every == 0 or step == steps)
+    return next((step for step in due if step not in whole), None)
 
 
 def _outdated(folder: RunFolder, is_exported: bool, has_other_evaluation: bool) -> list[Path]:
