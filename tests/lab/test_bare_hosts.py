@@ -10,9 +10,9 @@ import pytest
 from pytest import approx
 
 from nodewise.core import entry_points
-from nodewise.core.storage.files import read_json
+from nodewise.core.storage.files import read_json, read_lines
 from nodewise.models.checkpoints import folders
-from tests.support import reference, runs
+from tests.support import poison, reference, runs, tiny
 from tests.support.commands import finish, wait_until
 from tests.support.lab import folder_of
 
@@ -62,6 +62,29 @@ def test_it_trains_with_no_network_settings_and_stops_and_resumes_across_private
         folder.root.parent / "mlflow.db",
     ):
         assert secret.encode() not in path.read_bytes(), path
+
+
+@pytest.mark.slow
+def test_a_run_rolls_back_and_exports_its_best_step_across_private_disks(lab):
+    values = lab.tiny_run("spike", "private/results", **HOSTS, train__save_every=5)
+    (rows := lab.home / "poisoned").mkdir()
+    values |= poison.keys(rows) | {"train.export": "best", "eval.every": 2}
+    values["data.valid"] = tiny.write_rows(rows / "valid.jsonl", [poison.chat("q", "axyzw")])
+    values |= {"train.warmup_steps": 2, "train.weight_decay": 0.3, "train.keep_checkpoints": 1}
+    folder = folder_of(values)
+
+    said = finish(lab.start("nodewise", "run", lab.config(values)))
+
+    assert f"The rows of step {poison.POISONED} are passed over: rows.jsonl:" in said
+    batches = [batch for batch in range(1, poison.STEPS + 2) if batch != poison.POISONED]
+    expected = reference.train(runs.config_of(values), batches=batches)
+    assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-4)
+    assert lab.steps_in_mlflow(values) == list(range(1, poison.STEPS + 1))
+    losses = {x["step"]: x["eval/loss"] for x in read_lines(folder.metrics) if "eval/loss" in x}
+    assert (best := min(losses, key=losses.get)) < poison.STEPS
+    assert f"The export is step {best}" in said
+    assert read_json(folder.eval_metrics)["trained"]["loss"] == approx(losses[best], abs=1e-5)
+    assert folders.saved_steps(folder.checkpoints)[0] == best
 
 
 @pytest.mark.slow

@@ -17,18 +17,8 @@ from nodewise.models.checkpoints import folders
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support import reference, runs, tiny
 from tests.support.leader import lead
+from tests.support.poison import chat
 from tests.support.runs import layout
-
-
-def _rows(question, answer):
-    return [
-        {
-            "messages": [
-                {"role": "user", "content": question},
-                {"role": "assistant", "content": answer},
-            ]
-        }
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +26,8 @@ def overfits(common, tmp_path_factory):
     """It first learns the end token, which helps, and then only the wrong letter."""
     folder = tmp_path_factory.mktemp("overfits")
     return common | {
-        "data.train": tiny.write_rows(folder / "train.jsonl", _rows("q", "aaaa") * 4),
-        "data.valid": tiny.write_rows(folder / "valid.jsonl", _rows("q", "axyzw")),
+        "data.train": tiny.write_rows(folder / "train.jsonl", [chat("q", "aaaa")] * 4),
+        "data.valid": tiny.write_rows(folder / "valid.jsonl", [chat("q", "axyzw")]),
         **{"train.steps": 13, "train.global_batch_size": 2, "train.lr": 1e-2},
         **{"train.schedule": "constant", "train.warmup_steps": 0, "train.keep_checkpoints": 1},
         **{"eval.every": 2, "eval.max_new_tokens": 0, "results_dir": folder},

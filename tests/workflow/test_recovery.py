@@ -12,20 +12,17 @@ from safetensors.torch import load_file
 from nodewise.core.config.methods.registry import METHODS
 from nodewise.core.rollbacks import Rollbacks, batch_of
 from nodewise.core.storage.run_folder import RunFolder
-from nodewise.data.sampler import Order
 from nodewise.errors import Diverged, UserError
 from nodewise.models.checkpoints import folders
 from nodewise.trainer.spikes import SpikeDetector
 from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.jobs.rollback import roll_back
 from nodewise.workflow.plan.make_plan import make_plan
-from tests.support import reference, runs, tiny
+from tests.support import poison, reference, runs
 from tests.support.leader import lead
+from tests.support.poison import GUILTY, POISONED, STEPS
 from tests.support.ranks import RanksFailed
 from tests.support.runs import layout
-
-ROWS, BATCH, STEPS, POISONED = 40, 2, 16, 13
-GUILTY = sorted(Order([ROWS], 42).samples(POISONED, BATCH))
 
 
 def _weights(folder):
@@ -34,19 +31,8 @@ def _weights(folder):
 
 @pytest.fixture(scope="module")
 def poisoned(common, tmp_path_factory):
-    """Every answer is the same, but those of one step are noise."""
-    folder, draw = tmp_path_factory.mktemp("poisoned"), random.Random(0)
-
-    def row(number):
-        answer = "".join(draw.choices("XYZ#%&123", k=30)) if number in GUILTY else "aaaaaa"
-        turns = [("user", "q" * (1 + number % 5)), ("assistant", answer)]
-        return {"messages": [{"role": role, "content": text} for role, text in turns]}
-
-    return common | {
-        "data.train": tiny.write_rows(folder / "rows.jsonl", map(row, range(ROWS))),
-        **{"train.steps": STEPS, "train.global_batch_size": BATCH, "train.on_spike": "rollback"},
-        **{"train.lr": 5e-3, "eval.max_new_tokens": 0, "results_dir": folder},
-    }
+    folder = tmp_path_factory.mktemp("poisoned")
+    return common | poison.keys(folder) | {"results_dir": folder}
 
 
 @pytest.fixture(scope="module")
