@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -111,15 +112,16 @@ def saves(model: str, scratch: Path, rounds: int) -> dict[str, list[list[float]]
         saver = Saver(trainer.optimizer, RunFolder(run.folder).checkpoints, keep=1)
         # The first snapshot reserves its memory. The last save is checked, and is resumed from.
         saver.snapshot(1)
-        for step, how in enumerate(WRITERS[::-1] * rounds, start=1):
+        # The order turns, since a save is slowed by the one before it.
+        order = [WRITERS[(n + turn) % 3] for n in range(rounds) for turn in range(3)][::-1]
+        for step, how in enumerate(order, start=1):
             with _writing(how):
-                started = time.perf_counter()
-                saver.snapshot(step)
+                held = timeit.repeat(functools.partial(saver.snapshot, step), repeat=3, number=1)
                 taken, cpu = time.perf_counter(), time.process_time()
                 saver.write(step)
                 saver.wait()
             found[how].append(
-                [taken - started, time.perf_counter() - taken, time.process_time() - cpu]
+                [statistics.median(held), time.perf_counter() - taken, time.process_time() - cpu]
             )
             saver.prune()
             saver.wait()
