@@ -5,12 +5,13 @@ import re
 import shlex
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 from pytest import approx
 
 from nodewise.core import entry_points
-from nodewise.core.storage.files import read_json, read_lines
+from nodewise.core.storage.files import read_json, read_lines, write_text
 from nodewise.models.checkpoints import folders
 from tests.support import poison, reference, runs, tiny
 from tests.support.commands import finish, wait_until
@@ -71,10 +72,14 @@ def test_a_run_rolls_back_and_exports_its_best_step_across_private_disks(lab):
     values |= poison.keys(rows) | {"train.export": "best", "eval.every": 2}
     values["data.valid"] = tiny.write_rows(rows / "valid.jsonl", [poison.chat("q", "axyzw")])
     values |= {"train.warmup_steps": 2, "train.weight_decay": 0.3, "train.keep_checkpoints": 1}
+    values["model.path"] = shutil.copytree(values["model.path"], lab.home / "two-templates")
+    named = Path(folders.NAMED_TEMPLATES, "tool_use.jinja")
+    write_text(values["model.path"] / named, tiny.TEMPLATE)
     folder = folder_of(values)
 
     said = finish(lab.start("nodewise", "run", lab.config(values)))
 
+    assert (folder.export / named).read_text() == tiny.TEMPLATE
     assert f"The rows of step {poison.POISONED} are passed over: rows.jsonl:" in said
     batches = [batch for batch in range(1, poison.STEPS + 2) if batch != poison.POISONED]
     expected = reference.train(runs.config_of(values), batches=batches)

@@ -10,7 +10,9 @@ from nodewise.analysis.bottlenecks.observation import observe_run
 from nodewise.analysis.bottlenecks.phases import slow_phases
 from nodewise.analysis.study_records import read_trials
 from nodewise.cli.export import export_step
+from nodewise.core.retention import spared_steps
 from nodewise.core.specs.validations import Validations
+from nodewise.core.storage.checked_json import with_checksum
 from nodewise.core.storage.files import read_json, read_lines, write_lines
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
@@ -125,9 +127,30 @@ def test_a_changed_digit_in_a_validation_makes_no_step_the_best(overfits):
     assert (task.done, task.validations.best()) == (3, 2)
     assert "has lost the validation of step 4" in notes[0]
 
-    write_lines(folder.metrics, [x for x in lines if x["step"] != 2])
+    write_lines(folder.metrics, [x for x in lines if x["step"] not in (1, 2)])
     with pytest.raises(UserError, match=r"metrics\.jsonl has lost the validation of step 2"):
         runs.prepare_run(run)
+
+
+def test_a_lost_validation_of_a_step_that_is_not_saved_was_no_new_best(values):
+    config = runs.config_of(values | {"train.early_stopping": 2, "eval.every": 2})
+    lines = [with_checksum({"step": step, "eval/loss": step}) for step in (2, 4, 6)]
+    lines[1]["eval/loss"] = 0
+    validations = Validations.of(config, lines, steps=10)
+    assert validations.best() == 2 and validations.has_stalled(config)
+
+
+@pytest.mark.parametrize(
+    ("keep", "losses", "spared"),
+    [
+        (3, {100: 2, 500: 3, 1000: 3, 1500: 3, 1600: 1}, {100, 1600}),
+        (1, {1100: 3, 1200: 2, 1250: 1}, {1200, 1250}),
+    ],
+)
+def test_each_kept_checkpoint_keeps_the_best_that_a_resume_needs(keep, losses, spared, values):
+    keys = {"train.export": "best", "eval.every": 100, "train.keep_checkpoints": keep}
+    validations = Validations(scores={step: -loss for step, loss in losses.items()})
+    assert spared_steps(runs.prepare(values | keys), validations, list(losses)) == spared
 
 
 def test_early_stopping_ends_the_run_for_good(plain, overfits):

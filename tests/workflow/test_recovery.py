@@ -92,6 +92,13 @@ def test_a_spike_that_stays_blames_earlier_steps_and_at_last_fails(rolled_back, 
         roll_back(task, POISONED, "It failed")
 
 
+def test_a_damaged_line_has_no_say_in_what_a_spike_is(rolled_back, poisoned, tmp_path):
+    folder = RunFolder(shutil.copytree(rolled_back[0].root, tmp_path / "run"))
+    folder.metrics.write_text(folder.metrics.read_text().replace("train/loss", "train/lost", 1))
+    task = prepare_run(runs.prepare(poisoned | {"results_dir": tmp_path})).task
+    assert [x["train/loss"] for x in task.recent] == runs.column(rolled_back[0], "train/loss")[1:]
+
+
 def test_a_nan_is_rolled_back_too_and_without_that_the_advice_keeps_the_steps(values):
     values |= {"train.lr": 1e30, "train.clip_grad": 0, "train.save_every": 1}
     with pytest.raises(RanksFailed) as plain:
@@ -135,6 +142,8 @@ def test_a_new_run_takes_over_optimizer_step_and_data_position(rolled_back, pois
     source = RunFolder(shutil.copytree(rolled_back[0].root, tmp_path / "source"))
     values = _from(source, 15, poisoned | {"results_dir": tmp_path, "train.on_spike": "none"})
     prepare_run(runs.prepare(values))
+    next(values["train.resume_from"].glob("*.distcp")).unlink()
+    assert prepare_run(runs.prepare(values)).task.done == 15
     shutil.rmtree(source.root)
     folder, _ = lead(values)
     assert runs.column(folder, "step") == [16]

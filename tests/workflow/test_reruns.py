@@ -203,6 +203,24 @@ def test_undoing_a_change_brings_the_run_back_and_keeps_the_other(values, folder
     assert len(list(folder.earlier.iterdir())) == 1
 
 
+def test_undoing_a_shorter_length_brings_the_longer_run_back(values):
+    values |= {"train.schedule": "constant"}
+    runs.train(values | {"train.steps": 4})
+    runs.train(values | {"train.steps": 1})
+    run = runs.prepare(values | {"train.steps": 4})
+    assert "brings back the 4 step(s)" in what_is_set_aside(run)[0]
+    assert prepare_run(run).task.done == 4
+    assert not what_is_set_aside(run)
+
+
+def test_a_stored_run_keeps_its_length_though_its_tokens_count_otherwise(values, monkeypatch):
+    run = runs.prepare(values | {"train.steps": None, "train.epochs": 1})
+    steps = prepare_run(run).task.steps
+    monkeypatch.setattr(identity, "total_steps", lambda run: steps + 1)
+    state = prepare_run(run).state
+    assert (state.steps, state.decay_steps) == (steps, steps)
+
+
 def test_the_same_bytes_read_as_another_kind_of_file_are_other_data(values, tmp_path):
     copies = [tiny.write_rows(tmp_path / name, [{"text": "a"}]) for name in ("a.txt", "a.jsonl")]
     keys = ({"train.method": "pretrain", "data.train": path, "data.valid": path} for path in copies)

@@ -15,4 +15,10 @@ def spared_steps(run: RunSpec, validations: Validations, saved: Sequence[int]) -
         # A rollback may need any of the latest, or the one before them. None goes past the origin.
         before = [step for step in saved if step <= saved[-1] - MOST_STEPS_BLAMED]
         spared |= {*saved[max(0, len(before) - 1) :], run.first_step - 1}
+    if run.config.train.export == "best":
+        # A checkpoint is of use only with the best before it. An extended run forgets the
+        # validation of its former last step.
+        due = [step for step in saved if step % run.config.eval.every == 0]
+        kept = {*saved[-run.config.train.keep_checkpoints :], *(spared & {*saved})}
+        spared |= {validations.best(step for step in due if step <= last) for last in kept if last}
     return {step for step in saved if step in spared}

@@ -140,8 +140,8 @@ def _is_asked_to_save(device: torch.device) -> bool:
 def _record(task: TrainTask, metrics: Metrics) -> None:
     if dist.get_rank() == 0:
         line = metrics | {"time": round(time.time(), 3)}
-        # A resume tells the best step from these lines.
-        is_checked = task.run.config.train.seeks_best
+        # A resume tells the best step, and what a spike is, from these lines.
+        is_checked = task.run.config.train.seeks_best or task.run.config.train.on_spike != "none"
         append_line(RunFolder(task.run.folder).metrics, with_checksum(line) if is_checked else line)
         shown = (metrics[key] for key in ("train/grad_norm", "perf/tokens_per_s"))
         text = "step %d/%d  %s  grad norm %.3f  %.0f tok/s"

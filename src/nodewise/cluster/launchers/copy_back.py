@@ -49,7 +49,7 @@ def _copy_back(remote: RemoteHost, run: RunSpec) -> None:
     )
     small = [copy.provenance, copy.metrics, copy.completions, copy.links]
     small += [*copy.eval.glob("*.jsonl"), *copy.eval.glob("*.json")]
-    for path in [*small, *(copy.checkpoints / folders.ASSETS).glob("*")]:
+    for path in [*small, *(copy.checkpoints / folders.ASSETS).rglob("*")]:
         _link(path, local.root / path.relative_to(copy.root))
 
     newest, there = (
@@ -80,11 +80,11 @@ def _prune_as_there(run: RunSpec, there: list[int]) -> None:
 
 def _link(source: Path, target: Path) -> None:
     """rsync replaces a file and never writes into it, so both folders can hold the same one."""
-    if source.exists() and not (target.exists() and source.samefile(target)):
+    if source.is_file() and not (target.exists() and source.samefile(target)):
         link_or_copy(source, target)
 
 
 def _link_folder(source: Path, target: Path) -> None:
     with staged_folder(target) as folder:
-        for file in source.iterdir():
-            _link(file, folder / file.name)
+        for file in source.rglob("*"):
+            _link(file, folder / file.relative_to(source))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from nodewise.core.config.schema import Config
 from nodewise.core.specs.files import Spec
+from nodewise.core.storage.checked_json import is_unchanged
 
 
 class Validations(Spec):
@@ -23,7 +24,11 @@ class Validations(Spec):
         every = config.eval.every if config.train.seeks_best else 1
         # A run that has been extended validated its former last step too, as no other would have.
         due = (line for line in lines if line["step"] == steps or line["step"] % (every or 1) == 0)
-        scores = {line["step"]: s for line in due if (s := score_of(config, line)) is not None}
+        scores = {
+            line["step"]: score
+            for line in due
+            if (score := score_of(config, line)) is not None and is_unchanged(line)
+        }
         return cls(scores=scores, changed_after=changed_after)
 
     def after(self, config: Config, line: Mapping[str, Any]) -> Self:
@@ -38,9 +43,11 @@ class Validations(Spec):
         return max(steps, key=self.scores.__getitem__, default=None)
 
     def has_stalled(self, config: Config) -> bool:
-        """Whether early stopping ends the run here."""
+        """Whether early stopping ends the run here. A validation that is missing was no new best."""
         patience, best = config.train.early_stopping, self.best()
-        return bool(patience and best and sum(step > best for step in self.scores) >= patience)
+        if not (patience and best):
+            return False
+        return math.ceil((max(self.scores) - best) / config.eval.every) >= patience
 
     def step_to_export(self, config: Config, last: int) -> int:
         return (self.best() or last) if config.train.export == "best" else last

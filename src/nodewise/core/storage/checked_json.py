@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +23,20 @@ def write_checked(path: Path, value: dict[str, Any]) -> None:
     write_json(path, with_checksum(value))
 
 
-def is_unchanged(stored: dict[str, Any]) -> bool:
-    return stored.get(_KEY) == with_checksum(stored)[_KEY]
+def is_unchanged(stored: Mapping[str, Any]) -> bool:
+    """One that has no checksum is taken as it is."""
+    value = {key: item for key, item in stored.items() if key != _KEY}
+    if _KEY in stored:
+        return bool(stored[_KEY] == _checksum(value))
+    # Damage to the key must not turn the check off.
+    return not any(isinstance(item, str) and item.startswith(_PREFIX) for item in value.values())
 
 
 def verified(stored: dict[str, Any]) -> dict[str, Any]:
-    """It without its checksum, or a ValueError. One from before checksums is taken as it is."""
-    value = {key: item for key, item in stored.items() if key != _KEY}
-    # Damage to the key must not turn the check off.
-    had_one = any(isinstance(item, str) and item.startswith(_PREFIX) for item in value.values())
-    if stored[_KEY] != _checksum(value) if _KEY in stored else had_one:
+    """It without its checksum, or a ValueError."""
+    if not is_unchanged(stored):
         raise ValueError("its checksum differs")
-    return value
+    return {key: item for key, item in stored.items() if key != _KEY}
 
 
 def read_checked(path: Path, fault: str = "is damaged") -> dict[str, Any]:

@@ -42,6 +42,9 @@ def prepare_run(run: RunSpec) -> PreparedRun:
         marker.unlink()
     notes = list(_choose_stored_run(folder, run))
     before, lines = identity.read_state(folder), read_lines(folder.metrics)
+    if before and before.length == state.length and run.is_mcore:
+        # Tokens that had to be made again may count other samples to an epoch.
+        state.steps, state.decay_steps = before.steps, before.decay_steps
     # An export is set aside as soon as it is outdated, so one that is here is of the run's end.
     is_exported = bool(before and before.steps == state.steps and folder.export.exists())
     if is_exported and (damage := export_damage(folder)):
@@ -122,9 +125,10 @@ def _new_state(run: RunSpec) -> RunState:
 
 def _choose_stored_run(folder: RunFolder, run: RunSpec) -> Iterator[str]:
     """Leaves in the folder either a run that this one goes on with, or none. Yields notes."""
-    if not (why := why_start_afresh(folder, run)):
+    why, restored = why_start_afresh(folder, run), run_to_restore(run)
+    if not (why or restored):
         return
-    restored, kept = run_to_restore(run), set_run_aside(folder)
+    kept = set_run_aside(folder)
     if restored:
         restore_run(folder, restored)
         replaced = f" The run that had replaced it is kept in {kept}." if kept else ""
@@ -143,7 +147,7 @@ def _last_fit_step(
     }
     pending = (r.first_step for r in Rollbacks.read(folder).rollbacks if not r.is_applied)
     limit, done = min(pending, default=steps + 1), 0
-    if lost := _first_lost_validation(run, lines, steps, min(max(saved, default=0), limit - 1)):
+    if lost := _first_lost_validation(run, lines, steps, [s for s in saved if s < limit]):
         damage = f"{folder.metrics} has lost the validation of step {lost}, which may be the best."
         if lost <= min(saved):
             raise DamagedFile(f"{damage} Restore it, or go on with train.resume_from.")
@@ -165,14 +169,14 @@ def _last_fit_step(
 
 
 def _first_lost_validation(
-    run: RunSpec, lines: list[dict[str, Any]], steps: int, last: int
+    run: RunSpec, lines: list[dict[str, Any]], steps: int, saved: list[int]
 ) -> int | None:
+    """Among the saved steps, since the best is always one of them."""
     if not run.config.train.seeks_best:
         return None
-    every, first = run.config.eval.every, run.origin.step + 1 if run.origin else 1
-    whole = {line["step"] for line in lines if is_unchanged(line)}
-    due = (step for step in range(first, last + 1) if step % every == 0 or step == steps)
-    return next((step for step in due if step not in whole), None)
+    whole = {line["step"] for line in lines if line["step"] in saved and is_unchanged(line)}
+    due = (step for step in saved if step % run.config.eval.every == 0 or step == steps)
+    return next((step for step in due if step >= run.first_step and step not in whole), None)
 
 
 def _outdated(folder: RunFolder, is_exported: bool, has_other_evaluation: bool) -> list[Path]:
@@ -214,4 +218,5 @@ def _cut_back_to(done: int, folder: RunFolder, run: RunSpec) -> list[str]:
 
 def _recent(run: RunSpec, lines: list[dict[str, Any]]) -> list[dict[str, float]]:
     latest = lines[-RECENT_STEPS:] if run.config.train.on_spike == "rollback" else []
-    return [{key: line[key] for key in ("train/loss", "train/grad_norm")} for line in latest]
+    keys = ("train/loss", "train/grad_norm")
+    return [{key: line[key] for key in keys} for line in latest if is_unchanged(line)]

@@ -28,7 +28,7 @@ def resolve_origin(config: Config) -> Origin | None:
             f"train.resume_from: {path} is a result of the run `{config.name}`, which this config"
             " would replace. Give the new run another name."
         )
-    if not path.exists():
+    if not folders.is_whole(path):
         # The other run may have pruned it since this one took its copy.
         for folder in (own, *map(RunFolder, sorted(own.earlier.glob("*"), reverse=True))):
             known = read_json(folder.state, {}).get("origin")

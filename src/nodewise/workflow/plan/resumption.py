@@ -71,18 +71,22 @@ def last_step_of(folder: RunFolder, state: identity.RunState) -> int:
 
 
 def run_to_restore(run: RunSpec) -> RunFolder | None:
-    """Of the runs under `earlier/`, the one that this config goes furthest on with."""
-    earlier = stored_runs(RunFolder(run.folder))[1:]
-    same = [kept for kept in earlier if not why_start_afresh(kept, run) and steps_held(kept)]
-    return max(same, key=steps_held, default=None)
+    """Of the runs under `earlier/`, the one that this config goes furthest on with.
+
+    None if the folder's own run gets as far.
+    """
+    own, *earlier = stored_runs(RunFolder(run.folder))
+    if not (same := [kept for kept in earlier if not why_start_afresh(kept, run)]):
+        return None
+    furthest = max(same, key=steps_held)
+    to_beat = 0 if why_start_afresh(own, run) else steps_held(own)
+    return furthest if steps_held(furthest) > to_beat else None
 
 
 def what_is_set_aside(run: RunSpec) -> list[str]:
     """To be said before anything is submitted."""
     folder, lines = RunFolder(run.folder), []
-    if not (why := why_start_afresh(folder, run)):
-        return []
-    if steps := steps_held(folder):
+    if (why := why_start_afresh(folder, run)) and (steps := steps_held(folder)):
         lines.append(
             f"Warning: this sets aside the {steps:,} step(s) that `{run.config.name}` has trained,"
             f" as {why}. They will be kept in {folder.earlier}, and undoing the change brings them"
