@@ -43,7 +43,7 @@ class Validations(Spec):
         return max(steps, key=self.scores.__getitem__, default=None)
 
     def has_stalled(self, config: Config) -> bool:
-        """Whether early stopping ends the run here. A validation that is missing was no new best."""
+        """Whether early stopping ends the run here. A missing validation was no new best."""
         patience, best = config.train.early_stopping, self.best()
         if not (patience and best):
             return False
