@@ -19,7 +19,6 @@ def _read(text, folder):
         ("Made by,Ann\nRows,1\n,\n", "Question,Answer"),
         ("sep=;\nShop FAQ;\n", "Question;Answer"),
         ("Our corpus\n", "id,text"),
-        ("Shop FAQ,\n", "Subject,Reply"),
         ("FAQ,\n,\n", "Subject,Reply"),
         ("# exported on 3 May\n", "Subject,Reply"),
     ],
@@ -52,3 +51,19 @@ def test_the_title_of_a_second_joined_file_is_no_row(tmp_path):
 )
 def test_a_header_is_not_taken_for_a_title(text, first, tmp_path):
     assert _read(text, tmp_path) == [(2, first)]
+
+
+@pytest.mark.parametrize("end", ["\n", "\n\n"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["word,synonym", "big,large", "fast,quick", "answer,response", "small,tiny"],
+        ["Ticket body,", "Hello,x", "Bye,y"],
+        ["Body,", "Hello,", "Bye,y"],
+        ["Body,", "Hello,", "answer,y"],
+        ["# Body,", "Hello,", "Bye,y"],
+    ],
+)
+def test_no_row_of_data_is_taken_for_the_header(lines, end, tmp_path):
+    name, *cells = (line.partition(",")[0] for line in lines)
+    assert [row[name] for _, row in _read(end.join(lines) + end, tmp_path)] == cells

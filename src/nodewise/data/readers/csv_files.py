@@ -110,7 +110,7 @@ def read_table(path: Path) -> Iterator[RawRecord]:
 def _titles(path: Path) -> list[list[str]]:
     """The rows above the header, but for Excel's hint."""
     counted, rows = _Lines(path), list[list[str]]()
-    lines = iter(counted)
+    lines, separators = iter(counted), list[str]()
     while len(rows) < _TITLE_ROWS and (line := _header(lines)):
         counted.begin_row()
         if rows or not _EXCELS_HINT.fullmatch(line):
@@ -121,9 +121,10 @@ def _titles(path: Path) -> list[list[str]]:
                 rows.append(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
             except csv.Error:
                 break
+            separators.append(separator)
             if names_columns(rows[-1]):
                 break
-    return rows[: count_titles(rows)]
+    return rows[: count_titles(rows, separators)]
 
 
 def _header(lines: Iterator[str]) -> str:
