@@ -52,6 +52,12 @@ def test_every_format_gives_the_generation_prompt_and_its_columns(row, prepare):
     assert tiny.tokenizer().decode(valid[0].targets[valid[0].targets >= 0]) == "4<|end|>"
 
 
+def test_a_turn_with_a_marked_answer_is_not_continued(prepare):
+    solved = {"role": "assistant", "content": "2+2 = 4. #### 4"}
+    train, _ = prepare([{"prompt": [USER, solved], "answer": "4"}])
+    assert train.question(0).prompt == _ids(USER)
+
+
 def test_an_input_belongs_to_the_prompt_and_a_small_number_has_no_exponent(prepare):
     columns = (
         prepare([{"prompt": "Solve:", "input": "1/1e5", "answer": 1e-5}])[0].question(0).columns

@@ -36,9 +36,9 @@ def read(tmp_path):
         ({"instruction": "Peru?", "output": "Quito", "kto_tag": 0}, "sft", "a bad one"),
         ({"messages": [ASKED, GOOD, ASKED], "chosen": GOOD, "rejected": BAD}, "sft", "pair"),
         ({"messages": [ASKED, BAD], "chosen": "Lima", "rejected": "Quito"}, "sft", "pair"),
-        (VERLS | {"extra_info": TOOLS | {"need_tools_kwargs": True}}, "grpo", "tool calls"),
-        (VERLS | {"extra_info": str(TOOLS)}, "grpo", "tool calls"),
-        (VERLS | {"extra_info": {"interaction_kwargs": {"name": "tutor"}}}, "grpo", "replies"),
+        (VERLS | {"extra_info": TOOLS | {"need_tools_kwargs": True}}, "grpo", "sets up tools"),
+        (VERLS | {"extra_info": str(TOOLS)}, "grpo", "sets up tools"),
+        (VERLS | {"extra_info": {"interaction_kwargs": {"name": "tutor"}}}, "grpo", "a dialogue"),
         (VERLS | {"agent_name": "tool_agent"}, "grpo", "calls no tools"),
     ],
 )
@@ -53,6 +53,8 @@ def test_preferences_and_tool_rollouts_are_refused_and_the_hint_works(row, metho
     [
         ({"messages": [ASKED, GOOD], "label": True}, "sft"),
         ({"question": "Peru?", "answer": "Lima", "label": 0}, "sft"),
+        ({"messages": [ASKED, GOOD], "label": 0}, "sft"),
+        ({"question": "Is Quito in Peru?", "answer": "No", "label": False}, "sft"),
         ({"messages": [ASKED, GOOD], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, "sft"),
         ({"messages": [ASKED, GOOD], "chosen": None, "rejected": None}, "sft"),
         ({"prompt": "Peru?", "chosen": "Lima", "rejected": "Quito"}, "grpo"),
@@ -106,6 +108,11 @@ def test_another_models_template_is_refused_too(tokenise):
 )
 def test_a_question_about_markers_is_no_templated_text(text, tokenise):
     assert tokenise([{"question": text, "answer": "Yes."}])
+
+
+def test_a_question_in_brackets_may_follow_an_empty_system_turn(tokenise):
+    turns = [{"role": "system", "content": ""}, ASKED | {"content": "[1,2] sum?"}, GOOD]
+    assert trained_text(tokenise([{"messages": turns}]), tiny.tokenizer()) == ["Lima<|end|>"]
 
 
 def test_a_template_that_adds_no_header_may_have_such_rows():

@@ -7,6 +7,7 @@ from nodewise.core.config.column_names import CHATS, PROMPTS, REFERENCES
 from nodewise.data.formats import cells
 from nodewise.data.formats.columns import Fields, Tags
 from nodewise.data.formats.messages import chat_of, exchange, read_turns
+from nodewise.data.rewards.marked_answers import marked_answer
 from nodewise.data.rows import Chat, Message
 
 _VERLS_COLUMNS = ("reward_model", "data_source", "ability", "extra_info")
@@ -45,7 +46,8 @@ def read_prompt(
     if last is not None:
         is_prompt_column = name not in CHATS and name not in mapped
         has_reference = _reference(row, mapped, None) is not None
-        if _is_started(last) or (is_prompt_column and has_reference):
+        is_finished = marked_answer(last["content"], str) is not None
+        if _is_started(last) or (is_prompt_column and has_reference and not is_finished):
             if last.keys() & {"reasoning_content", "tool_calls"}:
                 raise ValueError(f"the started answer that ends `{name}` must be text alone")
             prefill, flaw = last["content"], "prefills"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nodewise.core.config.column_names import CHATS
 from nodewise.data.formats import cells
 from nodewise.data.formats.columns import Fields
 from nodewise.data.rows import Chat
@@ -39,10 +40,10 @@ def checked_prompt(chat: Chat, row: Fields) -> Chat:
     extra = cells.parsed(extra) if isinstance(extra, str) and "_kwargs" in extra else extra
     extra = extra if isinstance(extra, dict) else {}
     if extra.get("need_tools_kwargs", extra.get("tools_kwargs")):
-        why = "the row asks for tool calls during the rollout, which the mcore engine does not make"
+        why = "its `extra_info` sets up tools, but the mcore engine generates without running any"
         raise _refusal(chat, why, "extra_info")
     if extra.get("interaction_kwargs"):
-        why = "the row asks for replies during the rollout, which the mcore engine does not give"
+        why = "its `extra_info` sets up a dialogue, but the mcore engine generates a single turn"
         raise _refusal(chat, why, "extra_info")
     if str(agent := row.get("agent_name")).endswith("tool_agent"):
         why = f"the row asks for verl's {agent:.40}, but the mcore engine calls no tools"
@@ -51,7 +52,11 @@ def checked_prompt(chat: Chat, row: Fields) -> Chat:
 
 
 def _refuse_bad_answer(chat: Chat, row: Fields) -> None:
+    """Beside other columns than those of TRL's preferences, a `label` is about the question."""
+    is_trls = any(map(row.get, CHATS)) or {"prompt", "completion"} <= row.keys()
     for name, spellings in _BAD.items():
+        if name == "label" and not is_trls:
+            continue
         if name in row and str(row[name]).strip().lower() in spellings:
             why = f"the row holds a preference: its `{name}` marks the answer as a bad one"
             raise _refusal(chat, why, name)

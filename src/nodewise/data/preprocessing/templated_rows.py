@@ -27,7 +27,8 @@ def refuse_templated(chat: Chat, rendered: str) -> None:
     for message in (m for m in chat.messages if m["role"] in ("system", "user")):
         if not (text := message["content"].lstrip()).startswith(("<", "[")):
             continue
-        header = rendered.partition(chat.messages[0]["content"].strip())[0].strip()
+        first = next(filter(None, (m["content"].strip() for m in chat.messages)))
+        header = rendered.partition(first)[0].strip()
         is_templated = _OPENING.match(text) or text.startswith(header[:_HEADER_COMPARED])
         if is_templated and (_OPENING.match(header) or re.sub(_TOKEN, "", header).strip()):
             raise UserError(
