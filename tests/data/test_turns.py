@@ -133,17 +133,20 @@ def test_a_header_is_not_taken_for_an_end_token(tokenise):
 
 def test_a_system_prompt_that_goes_into_the_last_question_is_in_the_sample(tokenise):
     tokenizer = tiny.tokenizer(
-        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}<|turn|>"
-        "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}:"
-        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+        "{% set rules = messages | selectattr('role', 'eq', 'system') | list %}"
+        "{% set turns = messages[rules | length :] %}"
+        "{% for turn in turns %}<|turn|>{{ turn.role }}\n{{ turn.content }}"
+        "{% if turn is sameas turns[-1] and turn.role != 'assistant' %}"
+        "{% for rule in rules %} ({{ rule.content }}){% endfor %}"
+        "{% endif %}<|end|>{% endfor %}" + PROMPT
     )
     rows = [{"system": "Rhyme.", "messages": turns} for turns in (CHAT[:2], CHAT)]
     folder = tokenise(rows, tokenizer)
-    assert whole_text(folder, tokenizer) == "<|turn|>Rhyme.One?: First.</s>"
-    assert whole_text(folder, tokenizer, 1).endswith(
-        "One?: First.</s><|turn|>Rhyme.Two?: Second 二.</s>"
-    )
-    assert trained_text(folder, tokenizer, 1) == [" First.</s>", " Second 二.</s>"]
+    assert whole_text(folder, tokenizer).startswith("<|turn|>user\nOne? (Rhyme.)<|end|>")
+    both = whole_text(folder, tokenizer, 1)
+    assert "One?<|end|>" in both
+    assert "Two? (Rhyme.)<|end|>" in both
+    assert trained_text(folder, tokenizer, 1) == ["First.<|end|>", "Second 二.<|end|>"]
     (warning,) = Samples(folder).summary.warnings()
     assert warning.startswith("1 of 2 rows train their earlier answers without the system prompt")
 
