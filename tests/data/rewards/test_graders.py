@@ -76,6 +76,10 @@ def test_being_right_being_marked_and_being_found_are_told_apart(grader, complet
         (r"\boxed{(x+1)^2}", "<answer> x^2 + 2x + 1 </answer>", True),
         (r"<answer>The answer is $\frac{1}{2}$</answer>", r"\frac12", True),
         (r"\boxed{3}", "The answer is 3", True),
+        ("<answer>Adding 3 to 5 gives $8$.</answer>", "8", True),
+        ("<answer>With 3 and 5, the total is 8.</answer>", "8", True),
+        ("<answer>One is 3, the other is 5, so there are 8.</answer>", "8", True),
+        ("<answer>5 more than 3 is 8</answer>", "8", True),
         (r"\boxed{(2, 1)}", "(1, 2)", False),
         (r"\boxed{\sqrt{3}}", r"\sqrt{2}", False),
     ],
@@ -109,6 +113,23 @@ def test_maths_is_compared_as_maths(completion, reference, correct):
         r"\boxed{8!}",
         r"\boxed{x < 8}",
         "\\boxed{\u221a8}",
+        r"\boxed{5} or maybe \boxed{8}",
+        r"\boxed{5} cats, or it could be \boxed{8}",
+        r"\boxed{5}. \boxed{6}. \boxed{8}",
+        r"**\boxed{5}** or **\boxed{8}**",
+        "- \\boxed{5}\n- \\boxed{8}",
+        "1. \\boxed{5}\n2. \\boxed{8}",
+        "<answer>5</answer> OR <answer>8</answer>",
+        "<answer>It is 5. It is 8.</answer>",
+        "<answer>Maybe 5, but it is 8.</answer>",
+        "#### 5\n#### 8",
+        r"\boxed{8 million}",
+        r"\boxed{8 \text{ million}}",
+        r"\boxed{8 million}, \boxed{8}",
+        "<answer>more than 8</answer>",
+        "<answer>It is not 8</answer>",
+        "<answer>8 or more</answer>",
+        r"\boxed{x-8}",
     ],
 )
 def test_a_list_of_guesses_is_wrong_and_so_is_a_formula_that_holds_the_number(grader, completion):
@@ -132,6 +153,11 @@ def test_a_list_of_guesses_is_wrong_and_so_is_a_formula_that_holds_the_number(gr
         "<answer>It is 8 apples.</answer>",
         "<answer>A total of 8</answer>",
         "#### **8**",
+        r"\[\boxed{x=8}\] \[\boxed{8}\]",
+        "\\boxed{8}\n\\boxed{8 \\text{ cm}}",
+        r"\boxed{3 + 5} = \boxed{8}",
+        "#### 8 (not counting tax)",
+        "#### 3. The result\n#### 8",
     ],
 )
 def test_a_right_number_is_right_however_it_is_marked(grader, completion):
@@ -145,6 +171,21 @@ def test_a_right_number_is_right_however_it_is_marked(grader, completion):
         ("7, 5", "5 and 7", True),
         (r"5}$ and $\boxed{7", "5, 7", True),
         ("7", "5 cats and 7 dogs", False),
+        ("2 hours 30 minutes", "2 hours 30 minutes", True),
+        ("2 hours, 30 minutes", "2 hours 30 minutes", True),
+        ("2 hours 2 minutes", "2 hours 2 minutes", True),
+        ("30", "2 hours 30 minutes", False),
+        ("30 hours 2 minutes", "2 hours 30 minutes", False),
+        ("4 apples, 9 pears", "4 apples, 9 pears", True),
+        ("9 apples, 4 pears", "4 apples, 9 pears", False),
+        ("9", "4 apples, 9 pears", False),
+        ("5", "3 to 5", False),
+        ("5", "From 3 to 5.", False),
+        ("2 hours 30 minutes", "It is 2 hours 30 minutes.", True),
+        ("30", "It is 2 hours 30 minutes.", False),
+        ("5", "3 apples plus 2 apples = 5 apples", True),
+        ("from 3 to 5", "3 to 5", True),
+        ("8.0 million", "8 million", True),
         ("6", "6pqr", False),
         ("6rqp", "6pqr", True),
         ("5", "5*sqrt(3)", False),
@@ -172,10 +213,24 @@ def test_a_reference_with_letters_is_read_whole(answer, reference, correct):
         *((a, True) for a in ("C: the moon", "C. A red moon", "C: both A and B")),
         *((a, False) for a in ("D", "(D) C", "C, D", "C or D", "(C) or (D)", "C. D. E.", "C) D")),
         *((a, False) for a in ("C: the moon, D: the sun", "Cats", "C major")),
+        *((a, False) for a in ("(C) or maybe D", "C) d) e)", "C. No, it is D", "(C) + 1")),
     ],
 )
 def test_an_option_is_known_by_its_letter_if_it_is_the_only_one(grader, answer, correct):
     assert grader(f"\\boxed{{{answer}}}", "C").correct == correct
+
+
+@pytest.mark.parametrize("grader", [graders.match, graders.math])
+@pytest.mark.parametrize(
+    ("completion", "reference"),
+    [
+        ("A. is wrong, so the answer is B", "A"),
+        ("C. No wait, the answer is D.", "C"),
+        (r"\boxed{I - 2A}", "I"),
+    ],
+)
+def test_starting_with_a_letter_does_not_choose_it(grader, completion, reference):
+    assert not grader(completion, reference).correct
 
 
 @pytest.mark.parametrize(
@@ -248,3 +303,9 @@ def test_math_500_gold_solutions_are_right_and_other_rows_are_not():
     solutions, answers = ([row[name] for row in rows] for name in ("solution", "answer"))
     assert _share_right("math", solutions, answers) >= 0.99
     assert _share_right("math", solutions, answers[1:] + answers[:1]) < 0.02
+
+
+def test_a_list_of_references_reaches_the_workers():
+    cells = [["12", "twelve"]] * 2
+    assert _share_right("match", [r"\boxed{12}", "Twelve"], cells) == 1
+    assert _share_right("match", [r"\boxed{13}", "Eleven"], cells) == 0

@@ -15,18 +15,43 @@ _FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|sec|csc|arcsin|arccos|arctan|log|ln|exp"
 _PLAIN_FUNCTION = re.compile(rf"(?<![\\a-zA-Z{{])(?:{_FUNCTIONS})(?![a-zA-Z])")
 _OPERATORS = tuple("+-*/^=<>")
 _ANNOUNCED = re.compile(r"(?i)\banswers?\b(?:\s+(?:is|are)\b:?|\s*:)")
+_THEREFORE = re.compile(r"(?i)\b(?:so|thus|therefore|hence)\b(?=.{0,200}\d)")
+_RESULT = re.compile(
+    r"\b(?:is|are|(?:give|get|make|equal|leave|yield)s?(?: us)?|ends? with|total of)"
+    r":?\s+(?=[-$*\d\\])"
+)
+_DOUBT = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|either|could|might|not)\b")
+_WORKING = re.compile(r"(?s)\A\s*[A-Z].*\.\s*\Z|\.\s+[A-Z][a-z]* |\b(?:is|are|has|have)\b| = ")
+# One quantity, though a sentence ends in it: `2 hours 30 minutes`, `from 3 to 5`.
+_IN_PARTS = re.compile(r"(?i)(?:\b(?:is|from) \d+ to \d+|\bis \d+ [a-z]+,? \d+ [a-z]+)\.?\s*\Z")
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[][()])|^\*\*|\*\*(?=\.?$)")
 
 
+def conclusion(text: str) -> str:
+    """Without the working that leads up to one result. Guesses lead up to none."""
+    if _DOUBT.search(text):
+        return text
+    parts = _RESULT.split(text := _THEREFORE.split(text)[-1])
+    return parts[1] if len(parts) == 2 else text
+
+
 def formula_in(text: str, is_reference: bool) -> str:
-    """Of several, an answer gives all, as a list. A reference may show its working first."""
+    """Of several, all are given, as a list, unless the earlier ones are working."""
+    if is_reference and (parts := _IN_PARTS.search(text)):
+        return f"({', '.join(_formulas(parts[0]))})"
     *before, announced = _ANNOUNCED.split(text)
-    formulas = _formulas(announced)
+    formulas = _formulas(announced if is_reference else conclusion(announced))
     if not formulas:
         before, formulas = [], _formulas(text) or [text]
-    if is_reference:
-        formulas = formulas[:1] if before else formulas[-1:]
-    formula = ", ".join(dict.fromkeys(formulas))
+    if not is_reference:
+        formula = ", ".join(dict.fromkeys(formulas))
+    elif before or len(formulas) == 1:
+        formula = formulas[0]
+    elif _WORKING.search(text) or conclusion(text) != text:
+        formula = re.split(r" [a-z]{3,} = ", formulas[-1])[-1]
+    else:
+        # The words give each part its meaning, so the order counts.
+        formula = f"({', '.join(formulas)})"
     # Typed as for a calculator, where LaTeX would read a product of letters.
     return _PLAIN_FUNCTION.sub(
         lambda name: name[0] if name[0] == "sqrt" else f"\\{name[0]} ", formula

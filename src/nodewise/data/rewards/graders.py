@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from nodewise.data.rewards.formulas import formula_in
+from nodewise.data.rewards.formulas import conclusion, formula_in
 from nodewise.data.rewards.marked_answers import NUMBER, marked_answer, said
 
 _TEXT = r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}"
@@ -24,16 +24,30 @@ _SPELLINGS = [
 _MIXED = re.compile(r"(?<![\d.])(\d{1,99}) ?\\[dt]?frac\{(\d{1,99})\}\{(\d{1,99})\}")
 # With any of these, a marked number is only a part of the answer: a root, a bound, a multiple.
 _NOT_THE_NUMBER = re.compile(
-    r"[\\<>≤≥≠±√∛π∞]|\d(?:\s*\^|[²³!½¼¾]|[abin]\b|[xyz]{1,3}\b)|\b(?:not|or)\b"
+    r"[\\<>≤≥≠±√∛π∞]|\d(?:\s*\^|[²³!½¼¾]|[abin]\b|[xyz]{1,3}\b)|\bor\b"
+    r"|\bnot\b(?! \w+ing\b)"
     r"|(?<![a-z])(?:sqrt|pi|log|ln|exp|sin|cos|tan)(?![a-z])"
-    r"|\d\s*[-+*/]\s*[a-z]\s*$(?<!/[a-z])|\b[a-z]\s*[+*/^]\s*\d"
+    r"|\d\s*[-+*/]\s*[a-z]\s*$(?<!/[a-z])|\b[a-z]\s*[-+*/^]\s*\d"
 )
+# Words that deny a number, make a bound of it, or multiply it.
+_QUALIFIER = re.compile(
+    r"(?<!\\)(?:\bnot|\bcannot|n't|\bnever)\b(?=[^\d.,;)]{0,30}\d)|\bor (?:more|less|fewer)\b"
+    r"|(?<!\\)\b(?:\w+ than|at least|at most|over|under|above|below)(?=[ $*]{1,9}-?\d)"
+    r"|\b(?:hundred|thousand|[mb]illion|trillion|dozen)(?=s?\b)"
+)
+_QUANTITY = re.compile(rf"(?:[A-Za-z]\s*=\s*)?({NUMBER.pattern})(?:\s[A-Za-z ]+)?")
 # A question's options are named by letters. An answer may repeat the text of the one it takes.
 _LETTER = re.compile(r"\(?([A-Z])\)?")
 _CHOICE = re.compile(
-    r"(?i:(?:the )?(?:answer|option|choice)(?: is)?:? )?\(?([A-Za-z])(?:\)|[:.](?= |$)| - |$)(.*)"
+    r"(?i:(?:the )?(?:answer|option|choice)(?: is)?:? )?\(?([A-Za-z])(?:[):.]+( .*)?)?"
 )
-_MORE_CHOICES = re.compile(r"(?<![\w'])[A-Z][):.] |\([A-Za-z]\)|^(?:\W|\b(?:[A-Z]|and|or)\b)*+$")
+# What follows the letter is no option's text if it names another, has doubts, or is a formula.
+_MORE_CHOICES = re.compile(
+    r"(?<![\w'])(?:[B-Z](?![\w'])|A\b(?! (?!is\b|or\b|and\b)[a-z])|[A-Za-z](?:\)|[:.] )|[a-h]$)"
+    r"|(?i:\b(?:wrong|incorrect|wait|maybe|perhaps|actually|answer|option|choice)\b)"
+    r"|^\W*(?:(?i:and|or)\b|$)|^ (?:[+*/^=]|- |\\(?:cdot|times|cup|cap)\b)"
+)
+_BOTH = re.compile(r" [Bb]oth [A-Z] and [A-Z]")
 _LIST_OF_ONE = re.compile(r"""\s*\[\s*(?:"([^"\\]+)"|'([^'\\]+)')\s*\]\s*""")
 
 
@@ -52,8 +66,8 @@ def gsm8k(completion: str, reference: str) -> Grade:
         numbers = NUMBER.findall(_respelled(said(completion)))[-1:]
         return Grade(list(map(_value, numbers)) == [expected], False, bool(numbers))
     numbers = NUMBER.findall(given := _respelled(given))
-    is_whole = not _NOT_THE_NUMBER.search(re.sub(r"</?answer>", "", given))
-    return Grade(list(map(_value, numbers)) == [expected] and is_whole, True, bool(numbers))
+    is_right = list(map(_value, numbers)) == [expected] and _is_whole(given)
+    return Grade(is_right, True, bool(numbers))
 
 
 def math(completion: str, reference: str) -> Grade:
@@ -68,11 +82,15 @@ def math(completion: str, reference: str) -> Grade:
     options: dict[str, Any] = {"parsing_timeout": None, "raise_on_error": True}
     if chosen := _choice(completion, reference):
         return chosen
-    if not (expected := expressions(final_answer(reference) or said(reference), True)):
+    wanted = final_answer(reference) or said(reference)
+    if not (expected := expressions(wanted, True)):
         raise ValueError(f"math-verify cannot read the reference {reference[-60:]!r}")
     given = final_answer(completion)
     found = expressions(given, False) if given else parse(said(completion), **options)
-    return Grade(verify(expected, found, timeout_seconds=None), given is not None, bool(found))
+    if given and _qualifiers(conclusion(given)) - _qualifiers(wanted):
+        return Grade(False, True, bool(found))
+    is_right = given == wanted or verify(expected, found, timeout_seconds=None)
+    return Grade(is_right, given is not None, bool(found))
 
 
 def match(completion: str, reference: str) -> Grade:
@@ -123,11 +141,12 @@ def is_well_formed(completion: str) -> bool:
 
 
 def final_answer(text: str) -> str | None:
-    """A number that is marked twice over, as `0.5` and as `1/2`, is no list."""
+    """A number that is marked twice over, as `x = 0.5` and as `1/2 cm`, is no list."""
 
     def meaning(item: str) -> Fraction | str:
         plain = _respelled(item).strip()
-        return _value(plain) if NUMBER.fullmatch(plain) else item
+        quantity = _QUANTITY.fullmatch(plain)
+        return _value(quantity[1]) if quantity and _is_whole(plain) else item
 
     return marked_answer(text, meaning)
 
@@ -146,9 +165,19 @@ def _choice(completion: str, reference: str) -> Grade | None:
     chosen = _CHOICE.fullmatch(_plain(given or said(completion)))
     if not chosen or chosen[1].upper() != letter[1]:
         return None
-    if chosen[2] and _MORE_CHOICES.search(chosen[2]):
+    text = chosen[2]
+    if text and (not given or (_MORE_CHOICES.search(text) and not _BOTH.fullmatch(text))):
         return None
     return Grade(True, given is not None, True)
+
+
+def _is_whole(answer: str) -> bool:
+    """Whether the number in it is all that it says."""
+    return not (_NOT_THE_NUMBER.search(re.sub(r"</?answer>", "", answer)) or _qualifiers(answer))
+
+
+def _qualifiers(text: str) -> set[str]:
+    return set(_QUALIFIER.findall(" ".join(_respelled(text).lower().split())))
 
 
 def _respelled(text: str) -> str:

@@ -6,12 +6,17 @@ from collections.abc import Callable, Hashable
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?{_DECIMAL}(?:/(?=0*[1-9])\d+)?")
 _HASHES = re.compile(rf"(?m)(?:^[ \t]*####[ \t]*(\S.*)|####[ \t]*({NUMBER.pattern})\.?)\Z")
+# Before the last, anything longer may be a Markdown heading.
+_EARLIER_HASHES = re.compile(rf"####[ \t]*({NUMBER.pattern}|[A-Z]\b)")
 # Without braces, as in `$\boxed 2$`, a box holds one word.
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +([\w.-]*\w)(?=\.?(?:\$|\s*\Z)))")
 _BRACES = re.compile(r"\\.|[{}]")
 _ELEMENT = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-# What may stand between the items of a list.
-_BETWEEN = re.compile(r"(?:[\s,;/$&~{}]|\\(?:q?quad|text|[][(),; ])|and|or)*+")
+# What may stand between the items of a list: punctuation, bullets, or a few words that offer more.
+_BETWEEN = re.compile(
+    r"(?i)(?:\n *\d+[.)]|[-\s,;.?!/$&~{}*_`|•()]|\\(?:q?quad|text|item|[][(),; \\])"
+    r"|and|or|also|maybe|perhaps|possibly|alternatively)*+|(?s:.{0,20}\bor\b.{0,20})"
+)
 # The start, the end and the text of a marked answer.
 _Mark = tuple[int, int, str]
 
@@ -31,12 +36,14 @@ def marked_answer(text: str, meaning: Callable[[str], Hashable]) -> str | None:
     marked = _HASHES.search(text)
     # A last line of words may be a Markdown heading, so a box counts for more.
     if marked and (NUMBER.match(marked[1] or marked[2]) or not _BOX.search(text)):
-        return marked[1] or marked[2]
-    marks = _boxes(text) or [(m.start(), m.end(), m[1]) for m in _ELEMENT.finditer(text)]
+        marks = [(*m.span(), m[1]) for m in _EARLIER_HASHES.finditer(text, 0, marked.start())]
+        marks.append((*marked.span(), marked[1] or marked[2]))
+    else:
+        marks = _boxes(text) or [(*m.span(), m[1]) for m in _ELEMENT.finditer(text)]
     items: list[str] = []
     following = None
     for start, end, inside in reversed(marks):
-        if following is not None and not _BETWEEN.fullmatch(text, end, following):
+        if following is not None and not _BETWEEN.fullmatch(text[end:following]):
             break
         items.append(inside.strip())
         following = start
