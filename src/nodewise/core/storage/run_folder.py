@@ -34,6 +34,7 @@ class RunFolder:
         # What another framework's trainer writes. `checkpoints` then links to the whole ones.
         self.engine = self.train / "engine"
         self.export = root / "export"
+        self.export_manifest = root / "export.json"
         self.eval = root / "eval"
         self.eval_metrics = self.eval / "metrics.json"
         self.tasks = root / "tasks"
@@ -63,6 +64,17 @@ class RunFolder:
 
     def lock(self, name: str) -> Path:
         return self.work / "locks" / name
+
+
+class ExperimentFolder(RunFolder):
+    """It has a run folder's config, report, logs and locks, and trains nothing itself."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.record = root / "experiment.json"
+        self.runs = root / "runs"
+        self.runs_csv = root / "runs.csv"
+        self.comparison = root / "comparison.csv"
 
 
 def format_main_metric(step: Mapping[str, Any]) -> str:
