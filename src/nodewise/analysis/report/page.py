@@ -41,11 +41,11 @@ def write_report(folder: RunFolder) -> str | None:
             sections.append(makers[path]())
     with guarded():
         if sections:
-            write_text(folder.report, _page(folder.root.name, sections))
+            write_text(folder.report, render_page(folder.root.name, sections))
     return warning
 
 
-def _page(name: str, sections: list[Section]) -> str:
+def render_page(name: str, sections: list[Section]) -> str:
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
