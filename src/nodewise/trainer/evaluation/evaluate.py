@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from nodewise.core.specs.run import RewardSpec, RunSpec
 from nodewise.core.storage.files import write_json, write_lines
 from nodewise.data.rewards.graders import references_in
 from nodewise.data.samples import Question, Samples
-from nodewise.trainer.evaluation.loss import validation_loss
+from nodewise.trainer.evaluation.loss import loss_rows, mean_loss, sample_losses
 from nodewise.trainer.model.interface import Model
 from nodewise.trainer.rollout import statistics
 from nodewise.trainer.rollout.build import collecting, generator_for
@@ -25,18 +26,24 @@ class Evaluation(NamedTuple):
     metrics: dict[str, Any]
     # Each prompt with its greedy answer.
     rows: list[dict[str, Any]]
+    # Each sample's loss, by which two runs are compared on the same samples.
+    losses: Sequence[dict[str, Any]] = ()
 
     def write(self, target: Path) -> None:
         if dist.get_rank() == 0:
             if self.rows:
                 write_lines(target.with_suffix(".samples.jsonl"), self.rows)
+            if self.losses:
+                write_lines(target.with_suffix(".losses.jsonl"), list(self.losses))
             log.info("%s: %s", target.stem, self.metrics)
             write_json(target, self.metrics)
 
 
 def evaluate(model: Model, run: RunSpec) -> Evaluation:
     samples, limit = Samples(run.valid_data.entry), run.config.eval.max_samples
-    loss = validation_loss(model, samples, limit)
+    totals = sample_losses(model, samples, limit)
+    loss = mean_loss(totals)
+    losses = [] if loss is None else loss_rows(totals, samples)
     metrics = {
         "loss": loss,
         "perplexity": None if loss is None else math.exp(min(loss, 700)),
@@ -44,9 +51,9 @@ def evaluate(model: Model, run: RunSpec) -> Evaluation:
         "samples": min(limit, len(samples)),
     }
     if not run.config.eval_tokens or not (questions := samples.questions(limit)):
-        return Evaluation(metrics, [])
+        return Evaluation(metrics, [], losses)
     found = _answer(model, run, questions)
-    return Evaluation(metrics | found.metrics, found.rows)
+    return Evaluation(metrics | found.metrics, found.rows, losses)
 
 
 def _answer(model: Model, run: RunSpec, questions: list[Question]) -> Evaluation:
