@@ -102,6 +102,24 @@ def explain(
     show_explanation(runs, devices, results, as_json)
 
 
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN...", help="Runs or an experiment, by name, folder or config."),
+    ],
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write comparison.csv and report.html there.")
+    ] = None,
+    results: Results = Path("results"),
+    as_json: Json = False,
+) -> None:
+    """Say which variant wins, or that seeds could explain the difference."""
+    from nodewise.cli.compare import show_comparison
+
+    show_comparison(runs, results, output, as_json)
+
+
 @app.command("import")
 def import_script(
     script: Annotated[Path, typer.Argument(help="A launch script, or a trainer's YAML file.")],

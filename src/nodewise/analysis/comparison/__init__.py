@@ -1,0 +1,1 @@
+"""Compares variants over seeds, and says which wins."""

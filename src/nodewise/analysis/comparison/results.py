@@ -1,0 +1,135 @@
+"""What a finished run measured, and on what."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nodewise.analysis.comparison.intervals import Array
+from nodewise.analysis.lm_eval_scores import read_scores
+from nodewise.core.config import loader
+from nodewise.core.config.methods.base import Method
+from nodewise.core.specs.run import RewardSpec
+from nodewise.core.storage.cache import fingerprint
+from nodewise.core.storage.checked_json import read_with_spare, verified
+from nodewise.core.storage.files import read_lines, read_memo, read_stored
+from nodewise.core.storage.run_folder import RunFolder
+from nodewise.errors import UserError
+
+LOSS, ACCURACY, REWARD = "eval/loss", "eval/accuracy", "eval/reward"
+
+
+class SampleScores(NamedTuple):
+    # NaN where a sample has no score.
+    values: Array
+    # Their weighted mean is the metric.
+    weights: Array
+    # Stands for what was asked, in its order.
+    content: str
+
+
+class Measured(NamedTuple):
+    """Of one model: the base or the trained one."""
+
+    metrics: dict[str, float]
+    samples: dict[str, SampleScores]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    folder: RunFolder
+    method: Method
+    base: Measured
+    trained: Measured
+    # Stands for the tokenised validation data and the `eval` keys.
+    evaluation: str | None
+    # By metric: what else must be equal for two values to mean the same, such as the rewards.
+    scoring: dict[str, str]
+
+
+def read_result(folder: RunFolder) -> RunResult:
+    """Raises a UserError if a file that it cannot do without is damaged."""
+    method = loader.load([folder.config]).method
+    evaluated = read_stored(folder.eval_metrics, _evaluated, None)
+    if evaluated is None:
+        raise UserError(f"there is no {folder.eval_metrics}.")
+    files, rewards = read_memo(folder.provenance, _inputs, (list[str](), list[RewardSpec]()))
+    base, trained = (
+        Measured(metrics, dict(_sample_scores(folder, model, metrics, files)))
+        for model, metrics in evaluated.items()
+    )
+    grader = next((reward.name for reward in rewards if reward.is_grader), "match")
+    scoring = {name: grader for name in trained.metrics if "accuracy" in name or "pass@" in name}
+    scoring[REWARD] = fingerprint([[r.name, r.weight, r.source] for r in rewards])
+    if tasks := read_scores(folder):
+        for score in tasks.scores:
+            name = f"tasks/{score.task}/{score.metric}"
+            scoring[name] = fingerprint([score.shots, score.samples, tasks.chat_template])
+            for measured, value in ((base, score.base), (trained, score.trained)):
+                measured.metrics.update({} if value is None else {name: value})
+    evaluation = read_with_spare(folder.state).get("evaluation")
+    return RunResult(folder, method, base, trained, evaluation, scoring)
+
+
+def why_incomparable(runs: Sequence[RunResult], metric: str) -> str | None:
+    if len({run.scoring.get(metric) for run in runs}) > 1:
+        is_task = metric.startswith("tasks/")
+        return f"were scored with different {'task settings' if is_task else 'rewards'}"
+    if metric.startswith("tasks/"):
+        return None
+    is_of_tokens = metric in (LOSS, "eval/perplexity")
+    sources = [LOSS] if is_of_tokens else [ACCURACY, REWARD]
+    contents = [
+        next((run.trained.samples[s].content for s in sources if s in run.trained.samples), None)
+        for run in runs
+    ]
+    what = "tokens" if is_of_tokens else "prompts"
+    if len(set(contents) - {None}) > 1:
+        return f"were validated on different {what}"
+    # Without each sample's record, only equal settings show that the samples were the same.
+    if None in contents and len({run.evaluation for run in runs}) > 1:
+        return f"differ in validation data or settings, and may not share their {what}"
+    return None
+
+
+def _evaluated(stored: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """A value that is null or not finite is left out."""
+    return {
+        model: {
+            f"eval/{name}": float(value)
+            for name, value in ({} if "not_evaluated" in stored else stored[model]).items()
+            if name != "samples" and isinstance(value, int | float) and math.isfinite(value)
+        }
+        for model in ("base", "trained")
+    }
+
+
+def _inputs(stored: dict[str, Any]) -> tuple[list[str], list[RewardSpec]]:
+    provenance = verified(stored)
+    files = sorted(provenance["data"]["valid"]["files"].values())
+    return files, [RewardSpec.model_validate(reward) for reward in provenance["rewards"]]
+
+
+def _sample_scores(
+    folder: RunFolder, model: str, metrics: dict[str, float], files: list[str]
+) -> Iterator[tuple[str, SampleScores]]:
+    """Only those that add up to their metric, which a damaged or stale file does not."""
+    losses = read_lines(folder.eval / f"{model}.losses.jsonl", needs=["tokens"])
+    answers = read_lines(folder.eval / f"{model}.samples.jsonl")
+    # A prompt is stored in its model's chat template, so the reference says better what was asked.
+    asked = [a.get("prompt") if a.get("reference") is None else a["reference"] for a in answers]
+    tokens, ones = [row["tokens"] for row in losses], [1] * len(answers)
+    found = {
+        LOSS: ([row.get("loss") for row in losses], tokens, [row.get("targets") for row in losses]),
+        ACCURACY: ([bool(row.get("correct")) for row in answers], ones, asked),
+        REWARD: ([row.get("reward") for row in answers], ones, asked),
+    }
+    for metric, (given, counts, content) in found.items():
+        values = np.array([v if isinstance(v, int | float) else math.nan for v in given], float)
+        weights, scored = np.array(counts, float), np.isfinite(values)
+        if metric in metrics and weights[scored].sum() > 0:
+            mean = np.average(values[scored], weights=weights[scored])
+            if math.isclose(mean, metrics[metric], rel_tol=1e-9, abs_tol=1e-12):
+                yield metric, SampleScores(values, weights, fingerprint([files, content]))
