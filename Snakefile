@@ -1,31 +1,34 @@
-from nodewise.workflow.submit.controller import Controller
+from nodewise.workflow.submit.rules import Rules
 
-controller = Controller.of(workflow, config)
+jobs = Rules.of(workflow, config)
+places = jobs.places
+# For a module's user: the export.json of each run of a stage.
+exports = places.exports
 
 
+wildcard_constraints:
+    run=places.run_pattern,
+    key=r"\w+",
+
+
+rule all:
+    default_target: not jobs.is_module
+    input:
+        jobs.everything,
+
+
+include: "workflow/rules/plan.smk"
 include: "workflow/rules/fetch.smk"
 include: "workflow/rules/preprocess.smk"
 include: "workflow/rules/convert.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/tasks.smk"
+include: "workflow/rules/export.smk"
 include: "workflow/rules/sweep.smk"
 include: "workflow/rules/scale.smk"
 include: "workflow/rules/doctor.smk"
 
 
-rule all:
-    default_target: True
-    input:
-        controller.everything(),
+if not places.is_single:
 
-
-onstart:
-    controller.start()
-
-
-onsuccess:
-    controller.succeed()
-
-
-onerror:
-    controller.fail(log)
+    include: "workflow/rules/compare.smk"

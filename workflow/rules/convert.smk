@@ -1,16 +1,16 @@
 rule convert:
     """Convert the model to mcore and prove it, as a CPU job."""
     input:
-        ancient(controller.after("fetch")),
+        ancient(jobs.inputs("convert")),
     output:
-        controller.marker("convert"),
+        places.marker("convert"),
     log:
-        controller.log("convert"),
+        places.log("convert"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("convert"),
+        **jobs.resources("convert"),
     params:
-        command=controller.command("convert"),
+        command=jobs.command("convert"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

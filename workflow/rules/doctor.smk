@@ -1,14 +1,16 @@
 rule doctor:
     """Check the hosts and their network, on the nodes that training would get."""
+    input:
+        ancient(jobs.inputs("doctor")),
     output:
-        controller.marker("doctor"),
+        places.marker("doctor"),
     log:
-        controller.log("doctor"),
+        places.log("doctor"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("doctor"),
+        **jobs.resources("doctor"),
     params:
-        command=controller.command("doctor"),
+        command=jobs.command("doctor"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

@@ -1,15 +1,17 @@
 rule fetch:
     """Download hub files and task data on the submitting host, which is the one with a network."""
+    input:
+        ancient(jobs.inputs("fetch")),
     output:
-        controller.marker("fetch"),
+        places.marker("fetch"),
     log:
-        controller.log("fetch"),
+        places.log("fetch"),
     localrule: True
     conda:
         "../../envs/environment.yaml"
     resources:
         mem_mb=2048,
     params:
-        command=controller.command("fetch"),
+        command=jobs.command("fetch"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

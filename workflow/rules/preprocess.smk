@@ -1,16 +1,16 @@
 rule preprocess:
     """Tokenise the data into the cache, as a CPU job."""
     input:
-        ancient(controller.after("fetch")),
+        ancient(jobs.inputs("preprocess")),
     output:
-        controller.marker("preprocess"),
+        places.marker("preprocess"),
     log:
-        controller.log("preprocess"),
+        places.log("preprocess"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("preprocess"),
+        **jobs.resources("preprocess"),
     params:
-        command=controller.command("preprocess"),
+        command=jobs.command("preprocess"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

@@ -1,16 +1,16 @@
 rule scale:
     """Measure strong and weak scaling, in one allocation."""
     input:
-        ancient(controller.prepared()),
+        ancient(jobs.inputs("scale")),
     output:
-        controller.marker("scale"),
+        places.marker("scale"),
     log:
-        controller.log("scale"),
+        places.log("scale"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("scale"),
+        **jobs.resources("scale"),
     params:
-        command=controller.command("scale"),
+        command=jobs.command("scale"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

@@ -1,35 +1,34 @@
 rule sweep:
     """Run an Optuna study, in one allocation; or conclude one that `trials` ran."""
     input:
-        ancient(controller.before_sweep()),
+        ancient(jobs.inputs("sweep")),
     output:
-        controller.marker("sweep"),
+        places.marker("sweep"),
     log:
-        controller.log("sweep"),
-    localrule: controller.is_local("sweep")
+        places.log("sweep"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("sweep"),
+        **jobs.resources("sweep"),
     params:
-        command=controller.command("sweep"),
+        command=jobs.command("sweep"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"
 
 
 rule trials:
     """One of the concurrent jobs of a quality sweep."""
     input:
-        ancient(controller.prepared()),
+        ancient(jobs.inputs("trials")),
     output:
-        controller.marker("trials-{job}"),
+        places.marker("trials"),
     log:
-        controller.log("trials-{job}"),
+        places.log("trials"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("trials"),
+        **jobs.resources("trials"),
     params:
-        command=controller.trial_command,
+        command=jobs.command("trials"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

@@ -1,16 +1,16 @@
 rule tasks:
     """Run lm-evaluation-harness's tasks on the base model and the export."""
     input:
-        ancient(controller.after("fetch", "convert", "train")),
+        ancient(jobs.inputs("tasks")),
     output:
-        controller.marker("tasks"),
+        places.marker("tasks"),
     log:
-        controller.log("tasks"),
+        places.log("tasks"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("tasks"),
+        **jobs.resources("tasks"),
     params:
-        command=controller.command("tasks"),
+        command=jobs.command("tasks"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

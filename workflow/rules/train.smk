@@ -1,16 +1,16 @@
 rule train:
     """Train, evaluate and export, in one allocation."""
     input:
-        ancient(controller.before_training()),
+        ancient(jobs.inputs("train")),
     output:
-        controller.marker("train"),
+        places.marker("train"),
     log:
-        controller.log("train"),
+        places.log("train"),
     conda:
         "../../envs/environment.yaml"
     resources:
-        **controller.resources("train"),
+        **jobs.resources("train"),
     params:
-        command=controller.command("train"),
+        command=jobs.command("train"),
     shell:
-        "{params.command} >{log:q} 2>&1"
+        "{params.command} {output:q} >{log:q} 2>&1"

@@ -8,9 +8,6 @@ from pydantic import BaseModel
 from nodewise.core.storage.files import read_stored, write_json
 from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 
-# The one stage of an experiment that has only a `matrix`.
-ONLY_STAGE = "train"
-
 
 class Member(BaseModel):
     """One run. Variants that do not yet differ at its stage share it."""

@@ -39,11 +39,14 @@ def run(
     profile: Profile = None,
     dry_run: DryRun = False,
     detach: Detach = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Train again. The earlier run is kept aside.")
+    ] = False,
 ) -> None:
     """Preprocess, convert, train, evaluate and export: whatever is not done yet."""
     from nodewise.cli.workflow import run_workflow
 
-    run_workflow("train", configs or [], sets or [], profile, dry_run, detach)
+    run_workflow("train", configs or [], sets or [], profile, dry_run, detach, force)
 
 
 @app.command()
@@ -216,11 +219,16 @@ def export(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
+    snakemake: Annotated[
+        bool, typer.Option("--snakemake", help="Also write a Snakefile and its profiles.")
+    ] = False,
+) -> None:
     """Write a commented config.yaml to start from."""
     from nodewise.cli.starter import write_starter
 
-    write_starter(folder)
+    write_starter(folder, snakemake)
 
 
 @app.command()

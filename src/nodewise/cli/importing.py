@@ -8,7 +8,9 @@ from pathlib import Path
 
 from nodewise.analysis.config_review import review
 from nodewise.core.config import loader, yaml_text
+from nodewise.core.config.experiment import expand
 from nodewise.core.config.finding import Finding, in_order
+from nodewise.core.config.schema import Config
 from nodewise.engines.config_draft import NOT_CARRIED
 from nodewise.engines.importer.import_script import import_script
 from nodewise.errors import UserError
@@ -46,20 +48,26 @@ def show_import(
 
 
 def show_review(files: Sequence[Path], overrides: Sequence[str]) -> None:
-    config, origins = (
-        loader.load(files, overrides, needs_data=False),
-        loader.origins(files, overrides),
-    )
+    experiment = expand(loader.read_layers(files, overrides, needs_data=False))
+    origins, lines = loader.origins(files, overrides), dict[str, None]()
+    for run in experiment.runs:
+        for finding in _findings(run.config):
+            key = str(finding.key)
+            own = f"stages.{run.stage}.{key}"
+            places = (f"matrix.{own}", own, f"matrix.{key}", key)
+            where = next((origins[place] for place in places if place in origins), key)
+            stage = "" if experiment.is_single else f" (stage {run.stage})"
+            lines[_shown(where + stage, finding)] = None
+    print("\n".join(lines) or "Nothing was found.")
+
+
+def _findings(config: Config) -> list[Finding]:
     try:
         is_ours = config.train.engine == "mcore"
         model, findings = resolve_architecture(config) if is_ours else None, []
     except UserError as error:
         model, findings = None, [Finding("error", str(error), "model.path")]
-    findings = in_order([*findings, *review(config, model)])
-    for finding in findings:
-        print(_shown(origins.get(str(finding.key), f"{finding.key}"), finding))
-    if not findings:
-        print("Nothing was found.")
+    return in_order([*findings, *review(config, model)])
 
 
 def _shown(where: str, finding: Finding) -> str:

@@ -11,18 +11,22 @@ from nodewise.analysis.estimate.memory import capacity_gb
 from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.analysis.estimate.warnings import WHAT_SHRINKS, layout_warnings
 from nodewise.analysis.report.text import table
-from nodewise.core.config import loader
+from nodewise.cli.experiment_plan import show_experiment_plan
 from nodewise.errors import UserError
 from nodewise.models.costs import weight_count
 from nodewise.models.resolve import resolve_architecture
 from nodewise.models.valid_layouts import layout_of
-from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
+from nodewise.workflow.submit.resume import load_experiment
 
 _SHOWN = 8
 
 
 def show_plan(files: Sequence[Path], overrides: Sequence[str], as_json: bool) -> None:
-    config = loader.load(files or [DEMO_CONFIG], overrides, needs_data=False)
+    experiment = load_experiment(files, overrides, needs_data=False)
+    if not experiment.is_single:
+        show_experiment_plan(experiment, as_json)
+        return
+    config = experiment.config
     if config.train.engine != "mcore":
         raise UserError(
             f"the planner knows only the mcore engine. Measure {config.train.engine} with nodewise"

@@ -9,8 +9,9 @@ from pathlib import Path
 import typer
 
 from nodewise.core import hub
-from nodewise.core.config import loader
+from nodewise.core.config.experiment import describe
 from nodewise.core.config.methods.base import RowKind
+from nodewise.core.config.schema import Config
 from nodewise.core.specs.data import DataSpec, SourceSpec
 from nodewise.data.preprocessing.selection import source_rows
 from nodewise.data.preprocessing.tokenize_rows import Encoder, Example
@@ -18,8 +19,9 @@ from nodewise.data.rows import Row
 from nodewise.errors import UserError
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 from nodewise.workflow.plan.checks import source_warnings
-from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
 from nodewise.workflow.plan.inputs import resolve_inputs
+from nodewise.workflow.plan.members import Member, members_of
+from nodewise.workflow.submit.resume import load_experiment
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 # A row must not be able to move the cursor or set colours.
@@ -27,7 +29,19 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_preview(configs: Sequence[Path], sets: Sequence[str], rows: int) -> None:
-    config = loader.load(configs or [DEMO_CONFIG], sets)
+    experiment = load_experiment(configs, sets)
+    # Once for each way of reading data.
+    kinds: dict[str, Member] = {}
+    for member in members_of(experiment):
+        config = member.stand_in
+        kinds.setdefault(repr([config.data, config.model, config.train.method]), member)
+    for member in kinds.values():
+        if not experiment.is_single:
+            _say(f"\n== {describe(member.source.stage, member.source.point)}")
+        _preview(member.stand_in, rows)
+
+
+def _preview(config: Config, rows: int) -> None:
     if config.train.engine != "mcore":
         raise UserError(
             f"the {config.train.engine} engine tokenises in its own way, which cannot be shown. To"

@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
-from nodewise.core.storage.run_folder import RunFolder
+from nodewise.analysis.experiment_records import read_experiment
+from nodewise.cli.experiment_status import describe_experiment, describe_member
+from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 from nodewise.errors import DamagedFile, UserError, did_you_mean
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs import liveness
@@ -20,7 +22,8 @@ def show_status(name: str | None, results: Path) -> None:
         print(f"There are no runs in {results.absolute()}.")
     for run in runs:
         try:
-            text = _describe_state(run)
+            record = read_experiment(ExperimentFolder(run.root))
+            text = describe_experiment(run, record) if record else _describe_state(run)
         except DamagedFile as error:
             text = f"damaged   {error}"
         width = max(len(each.root.name) for each in runs)
@@ -29,8 +32,13 @@ def show_status(name: str | None, results: Path) -> None:
 
 def stop_run(name: str, results: Path, now: bool) -> None:
     run = find_run(name, results)
+    if whole := liveness.experiment_of(run):
+        raise UserError(f"{name} is run by an experiment. Stop that: nodewise stop {whole.root}")
     print(f"Stopping {run.root.name}{'' if now else ', after a save'}.", file=sys.stderr)
     how = "stopped" if stopping.stop(run, now) else "was not running"
+    if ExperimentFolder(run.root).record.exists():
+        print(f"{run.root.name} {how}.")
+        return
     step = last_whole_step(run.checkpoints)
     print(
         f"{run.root.name} {how}. " + (f"Step {step} is saved." if step else "It has no checkpoint.")
@@ -56,6 +64,8 @@ def find_run(name: str, results: Path) -> RunFolder:
 
 
 def _describe_state(run: RunFolder) -> str:
+    if text := describe_member(run):
+        return text
     submission = liveness.last_submission(run)
     assert submission is not None
     jobs, statuses = liveness.slurm_jobs(submission), read_statuses(submission.folder)

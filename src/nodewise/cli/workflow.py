@@ -1,5 +1,6 @@
 """Starts the Snakemake workflow from any folder."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -8,15 +9,17 @@ from pathlib import Path
 
 from nodewise.cluster.slurm import commands
 from nodewise.core.garbage_collection import collect_rarely
-from nodewise.core.storage.files import write_text
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError, UserError
 from nodewise.workflow.plan.code_snapshot import ROOT
+from nodewise.workflow.submit import experiment_summary
 from nodewise.workflow.submit.controller import Controller
-from nodewise.workflow.submit.resume import load_config, plan_or_attach, require_space_for
-from nodewise.workflow.submit.snakemake_api import execute, snakemake_arguments, write_plan_pointer
+from nodewise.workflow.submit.resume import load_experiment, refuse_own_best, require_space_for
+from nodewise.workflow.submit.rules import Rules
+from nodewise.workflow.submit.snakemake_api import execute, snakemake_arguments
 from nodewise.workflow.submit.summary import plan_summary, say_what_is_set_aside
 from nodewise.workflow.submit.terminal import redirect_output_to_log
+from nodewise.workflow.submit.work import Request, Work
 
 _PROFILES = ROOT / "workflow" / "profiles"
 
@@ -28,29 +31,31 @@ def run_workflow(
     profile: str | None,
     dry_run: bool,
     detach: bool = False,
+    force: bool = False,
 ) -> None:
     collect_rarely()
-    config = load_config(files, overrides, {goal})
+    refuse_own_best(experiment := load_experiment(files, overrides), files, {goal})
     options = ["--profile", str(_find_profile(profile))] if profile else []
     on_slurm = bool(profile) and snakemake_arguments(options).executor == "slurm"
     if on_slurm and not dry_run and not commands.available():
         raise UserError(f"--profile {profile} needs Slurm, but there is no sinfo on this host.")
-    plan = plan_or_attach(config, {goal}, on_slurm, dry_run, may_wait=not detach)
+    request = Request(frozenset([goal]), on_slurm, dry_run, force=force, may_wait=not detach)
+    Rules.given = work = Work(experiment, request)
+    work.plan()
     if dry_run:
-        print(plan_summary(plan, goal, on_slurm))
-    elif Controller(plan, {goal}).report_if_done():
+        plan = work.only_plan
+        print(plan_summary(plan, goal, on_slurm) if plan else experiment_summary.plan_summary(work))
+    elif Controller(work).report_if_done():
         return
-    say_what_is_set_aside(plan, {goal})
+    say_what_is_set_aside(work)
     if detach and not dry_run:
-        _detach(plan.folder)
+        _detach(work.folder)
     with tempfile.TemporaryDirectory() as scratch:
-        write_text(plan_file := Path(scratch) / "plan.json", plan.model_dump_json())
         arguments = [
             "all" if goal == "train" else goal,
             *("--snakefile", str(ROOT / "Snakefile")),
             *("--workflow-profile", str(_PROFILES / "default")),
-            *("--directory", scratch if dry_run else str(plan.folder.work)),
-            *("--configfile", str(write_plan_pointer(plan_file, Path(scratch)))),
+            *("--directory", scratch if dry_run else str(work.folder.work)),
             *options,
             *(
                 ["--dry-run", "--quiet", "rules", "host", "reason"]
@@ -58,10 +63,12 @@ def run_workflow(
                 else ["--quiet", "all"]
             ),
         ]
-        if not _snakemake(arguments, plan.directory):
-            # Snakemake is told to be quiet, and so hides that its own files could not be written.
-            require_space_for(plan)
-            raise SystemExit(1)
+        with contextlib.chdir(work.directory):
+            has_succeeded = execute(arguments)
+    if not has_succeeded:
+        # Snakemake is told to be quiet, and so hides that its own files could not be written.
+        require_space_for(work.folder)
+        raise SystemExit(1)
 
 
 def _detach(run: RunFolder) -> None:
@@ -90,12 +97,3 @@ def _find_profile(name: str) -> Path:
     raise UserError(
         f"--profile {name}: no such profile. Use slurm, or a Snakemake profile's folder."
     )
-
-
-def _snakemake(arguments: list[str], directory: Path) -> bool:
-    # The Snakefile reads the command line too.
-    sys.argv = ["snakemake", *arguments]
-    try:
-        return execute(arguments)
-    finally:
-        os.chdir(directory)

@@ -11,6 +11,7 @@ from nodewise.cluster.launchers.env import node_rank_from_env
 from nodewise.cluster.launchers.remote import RemoteHost
 from nodewise.cluster.slurm import commands, resources
 from nodewise.core.config.sections.cluster import Cluster
+from nodewise.core.remembering import remembered
 from nodewise.errors import UserError
 
 # Prints the kind of accelerator that a host has. Hygon's driver passes for AMD's, so it goes first.
@@ -21,6 +22,7 @@ elif [ -e /dev/kfd ] && command -v rocm-smi >/dev/null; then printf rocm
 else printf cpu; fi"""
 
 
+@remembered()
 def local_accelerator() -> str:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "cpu"

@@ -1,4 +1,4 @@
-"""What each rule's job does: `python -m nodewise.workflow STAGE PLAN`.
+"""What each rule's job does: `python -m nodewise.workflow STAGE PLAN OUTPUT`.
 
 This process leads the job. It holds the lock and starts the ranks, which do the heavy work.
 """
@@ -12,17 +12,22 @@ from pathlib import Path
 from nodewise.analysis.report.page import write_report
 from nodewise.cluster.launch import launch, launch_on_local_cpu
 from nodewise.cluster.launchers.copy_back import copy_back_leftovers
-from nodewise.core import hub
+from nodewise.core import hub, hub_revisions
 from nodewise.core.specs.tasks import ConvertTask, DoctorTask, PreprocessTask
-from nodewise.core.storage.files import write_text
+from nodewise.core.storage.files import write_json, write_text
 from nodewise.core.storage.lock import locked
+from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError, exit_on_error, explained
+from nodewise.workflow.jobs import liveness
+from nodewise.workflow.jobs.export_manifest import write_export_manifest
 from nodewise.workflow.jobs.job import Job, JobInterrupted
 from nodewise.workflow.jobs.lm_eval_job import fetch_task_data, tasks
-from nodewise.workflow.jobs.status import Status
+from nodewise.workflow.jobs.status import Status, StatusFile
 from nodewise.workflow.jobs.train import train
 from nodewise.workflow.plan.checks import check_inputs
+from nodewise.workflow.plan.late_plan import LatePlan
 from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.plan.resumption import what_is_set_aside
 from nodewise.workflow.sweeps.scale_study import measure_points
 from nodewise.workflow.sweeps.trial_store import TrialStore
 
@@ -84,9 +89,10 @@ def doctor(job: Job) -> None:
 
 def _work(job: Job) -> None:
     stages = (fetch, preprocess, convert, train, tasks, trials, sweep, scale, doctor)
+    work = {work.__name__: work for work in stages} | {"plan": _begin_late_run}
     try:
         job.tick()
-        {work.__name__: work for work in stages}[job.stage](job)
+        work[job.stage](job)
     except JobInterrupted as reason:
         job.requeue(reason)
         raise
@@ -96,23 +102,58 @@ def _work(job: Job) -> None:
         job.note(warning)
 
 
-def main(name: str, plan_file: Path) -> None:
-    plan = Plan.model_validate_json(plan_file.read_text(encoding="utf-8"))
+def _make_plan(late: LatePlan) -> Plan:
+    plan = late.make()
+    write_text(plan.path, plan.model_dump_json(indent=2))
+    hub_revisions.save(plan.folder.root)
+    if submission := liveness.last_submission(plan.folder):
+        submission.model_copy(update={"targets": plan.targets(late.goals)}).save(plan.folder)
+    return plan
+
+
+def _begin_late_run(job: Job) -> None:
+    if "train" not in job.plan.idle:
+        for line in what_is_set_aside(job.plan.run, job.plan.force):
+            job.note(line)
+    fetch(job)
+
+
+def _lead(name: str, file: Path, output: Path) -> None:
+    if name == "plan":
+        plan = _make_plan(LatePlan.model_validate_json(file.read_bytes()))
+    else:
+        plan = Plan.model_validate_json(file.read_bytes())
+    job = Job(plan, name)
+    if ("sweep" if job.stage == "trials" else job.stage) not in plan.idle:
+        _work(job)
+    if name == "train":
+        write_export_manifest(plan.folder)
+    # The output that Snakemake expects is the marker, unless the plan was made after the graph.
+    manifest = {"job": name, "run": plan.recorded.name, "submission": plan.submission.name}
+    for path in dict.fromkeys([output] if name == "plan" else [plan.marker(name), output]):
+        write_json(path, manifest)
+
+
+def main(name: str, file: Path, output: Path) -> None:
     with exit_on_error():
-        job = Job(plan, name)
         try:
-            _work(job)
-            write_text(plan.marker(name), "")
+            _lead(name, file, output)
         except Exception as error:
-            unknown = NodewiseError(f"{name} failed: {error!r}\nLog: {job.log(name)}.log")
+            log = RunFolder(file.parents[3]).logs / name
+            unknown = NodewiseError(f"{name} failed: {error!r}\nLog: {log}.log")
             # With no room even for this, the controlling process finds the disk full by itself.
             with contextlib.suppress(OSError):
-                job.status.fail(explained(error) or unknown)
+                StatusFile(file.parent, name).fail(explained(error) or unknown)
             raise
     # The marker is there, so a job that cannot say so has not failed.
     with contextlib.suppress(OSError):
-        job.status.finish()
+        StatusFile(file.parent, name).finish()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    if sys.argv[1] == "compare":
+        from nodewise.workflow.jobs.conclusion import compare
+
+        compare(Path(sys.argv[2]))
+    else:
+        main(sys.argv[1], *map(Path, sys.argv[2:]))

@@ -14,6 +14,10 @@ from nodewise.models.costs import weight_count
 
 # The keys are the resource names of Snakemake's Slurm plugin.
 Resources = dict[str, int | str]
+RESOURCE_NAMES = (
+    *("slurm_partition", "slurm_account", "qos", "nodes", "tasks", "mpi", "tasks_per_gpu"),
+    *("slurm_extra", "cpus_per_task", "mem_mb", "runtime", "gres", "constraint"),
+)
 
 _CPUS_PER_RANK = 4
 _CPU_JOB_CPUS = 8

@@ -84,6 +84,17 @@ def json_schema() -> dict[str, Any]:
         "pattern": "^auto$",
         "examples": ["auto"],
     }
+    top["stages"] = {
+        "description": "In order. Each is a layer over the rest, and starts from the last export.",
+        "type": ["object", "null"],
+        "additionalProperties": {"$ref": "#"},
+    }
+    top["matrix"] = {
+        "description": "Config keys, each with a list of values. Every combination is run.",
+        "type": ["object", "null"],
+        "additionalProperties": {"type": ["array", "object", "null"], "minItems": 1},
+    }
+    whole["patternProperties"][r"^(stages|matrix)\."] = {}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "nodewise config",

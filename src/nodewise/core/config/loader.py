@@ -16,9 +16,10 @@ from nodewise.errors import UserError, did_you_mean
 # Starts a value that `nodewise import` could not know.
 FILL_IN = "FILL-IN"
 # A later layer that sets one of these clears the other.
-_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 # A later layer adds to these.
 MERGED = ("cluster.env", "engine.args", "data.template_args")
+_IN_MERGED = tuple(f"{whole}." for whole in MERGED)
 
 
 @dataclass(frozen=True)
@@ -36,34 +37,45 @@ class _Conflict(UserError):
 
 def load(files: Sequence[Path], overrides: Iterable[str] = (), needs_data: bool = True) -> Config:
     """Files layer from left to right, and `key=value` overrides come last."""
-    stand_in = {} if needs_data else {"data.train": Setting("-", "")}
-    return _validate([stand_in, *_layers(files, overrides)])
+    return validate(read_layers(files, overrides, needs_data))
 
 
 def origins(files: Sequence[Path], overrides: Iterable[str]) -> dict[str, str]:
     """The file and line at which each key was last set."""
-    layers = _layers(files, overrides)
+    layers = read_layers(files, overrides)
     return {key: setting.origin for layer in layers for key, setting in layer.items()}
 
 
-def _layers(files: Sequence[Path], overrides: Iterable[str]) -> list[Layer]:
-    layers = [_layer(*yaml_text.read(file, is_config=True), origin=str(file)) for file in files]
-    return [*layers, *map(_override, overrides)]
+def read_layers(
+    files: Sequence[Path], overrides: Iterable[str], needs_data: bool = True
+) -> list[Layer]:
+    stand_in = {} if needs_data else {"data.train": Setting("-", "")}
+    layers = [to_layer(*yaml_text.read(file, is_config=True), origin=str(file)) for file in files]
+    return [stand_in, *layers, *map(_override, overrides)]
+
+
+def is_of_experiment(key: str) -> bool:
+    """Such keys make several runs of a config. `experiment.py` reads them."""
+    return key.partition(".")[0] in ("stages", "matrix")
 
 
 def from_values(values: Mapping[str, Any], origin: str = "") -> Config:
-    return _validate([_layer(values, {}, origin)])
+    return validate([to_layer(values, {}, origin)])
 
 
 def with_values(config: Config, values: Mapping[str, Any], origin: str = "") -> Config:
     """A copy of `config` with some dotted keys changed, checked as a whole."""
-    return _validate([_layer(config.model_dump(mode="json"), {}, ""), _layer(values, {}, origin)])
+    return validate(
+        [to_layer(config.model_dump(mode="json"), {}, ""), to_layer(values, {}, origin)]
+    )
 
 
-def check_value(key: str, value: Any, origin: str) -> None:
-    """Check one value by itself, whatever other keys it may conflict with."""
+def check_value(key: str, value: Any, origin: str) -> Any:
+    """Checks one value by itself, whatever other keys it may conflict with, and returns it."""
     with contextlib.suppress(_Conflict):
-        from_values({"model.path": "-", "data.train": "-", key: value}, origin)
+        config = from_values({"model.path": "-", "data.train": "-", key: value}, origin)
+        return config.value(key) if key in KEYS else value
+    return value
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,9 +94,8 @@ def to_yaml(config: Config) -> str:
 def unknown_key(key: str) -> str:
     same_name = [k for k in KEYS if k.rpartition(".")[2] == key.rpartition(".")[2].lower()]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else ""
-    return (
-        f"unknown key {key}.{slips.lookalike(key) or hint or did_you_mean(key, [*KEYS, *SECTIONS])}"
-    )
+    known = [*KEYS, *SECTIONS, "stages", "matrix"]
+    return f"unknown key {key}.{slips.lookalike(key) or hint or did_you_mean(key, known)}"
 
 
 def _override(text: str) -> Layer:
@@ -96,16 +107,23 @@ def _override(text: str) -> Layer:
         value = yaml_text.dump(value)
     key = key.strip()
     parsed, _ = yaml_text.parse(value, f"--set {key}", is_config=True, under=key)
-    return _layer({key: parsed}, {}, "--set")
+    return to_layer({key: parsed}, {}, "--set")
 
 
-def _layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:
+def to_layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:
     layer: Layer = {}
 
     def add(key: str, value: Any) -> None:
         where = f"{origin}:{lines[key]}" if key in lines else origin
-        if key in KEYS or key.startswith(tuple(f"{whole}." for whole in MERGED)):
+        if key in KEYS or key.startswith(_IN_MERGED):
             layer[key] = Setting(value, where)
+        elif is_of_experiment(key):
+            # A stage's key is kept whole, as its value may be a mapping.
+            if isinstance(value, Mapping) and value and slips.own_key(key) not in KEYS:
+                for name, inner in value.items():
+                    add(f"{key}.{name}", inner)
+            else:
+                layer[key] = Setting(value, where)
         elif key and key not in SECTIONS:
             raise UserError(f"{where}: {unknown_key(key)}")
         elif isinstance(value, Mapping):
@@ -124,15 +142,16 @@ def _layer(tree: Any, lines: Mapping[str, int], origin: str) -> Layer:
     return layer
 
 
-def _validate(layers: Sequence[Layer]) -> Config:
+def merge(layers: Sequence[Layer]) -> Layer:
     merged: Layer = {}
     for layer in layers:
         if {"parallel.tensor", "parallel.pipeline"} & layer.keys():
             merged.pop("parallel.auto", None)
         for key, setting in layer.items():
-            if setting.value is not None and key in _RIVALS and _RIVALS[key] not in layer:
-                merged.pop(_RIVALS[key], None)
-            if whole := next((m for m in MERGED if key.startswith(f"{m}.")), None):
+            if setting.value is not None and key in RIVALS and RIVALS[key] not in layer:
+                merged.pop(RIVALS[key], None)
+            if key.startswith(_IN_MERGED):
+                whole = next(m for m in MERGED if key.startswith(f"{m}."))
                 entry = {key.removeprefix(f"{whole}."): setting.value}
                 key, setting = whole, Setting(entry, setting.origin)
             if key in MERGED and isinstance(setting.value, dict):
@@ -141,6 +160,16 @@ def _validate(layers: Sequence[Layer]) -> Config:
                 entries = _as_text(entries) if key == "cluster.env" else entries
                 setting = Setting(entries, setting.origin)
             merged[key] = setting
+    return merged
+
+
+def validate(layers: Sequence[Layer]) -> Config:
+    merged = merge(layers)
+    if key := next(filter(is_of_experiment, merged), None):
+        raise UserError(
+            f"{merged[key].origin}: {key.partition('.')[0]} makes several runs, and one is needed"
+            " here. Give the config.yaml in one run's folder."
+        )
     each = {key: (setting.value, setting.origin) for key, setting in merged.items()}
     if (given := merged.get("engine.args")) and isinstance(given.value, dict):
         each |= {f"engine.args.{name}": (v, given.origin) for name, v in given.value.items()}

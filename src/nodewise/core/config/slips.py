@@ -50,8 +50,16 @@ def lookalike(text: str) -> str:
     return f" It holds {_named(found[0])}; retype that in plain ASCII." if found else ""
 
 
+def own_key(key: str) -> str:
+    """The config key that a stage's key, or a value in the matrix, stands for."""
+    if key.startswith("matrix."):
+        key = re.sub(r"\.\d+(?=\.|$)", "", key.removeprefix("matrix."), count=1)
+    return re.sub(r"^stages\.[^.]*\.", "", key)
+
+
 def misreading(key: str, node: yaml.Node, text: str) -> str | None:
     """Why YAML's reading of a node is unlikely to be what was meant. `text` is the whole file."""
+    key = own_key(key)
     if isinstance(node, yaml.MappingNode) and node.flow_style:
         for name, value in node.value:
             if ":" not in text[name.end_mark.index : value.start_mark.index] and not value.value:
@@ -87,6 +95,7 @@ def misreading(key: str, node: yaml.Node, text: str) -> str | None:
 
 def takes_text(key: str) -> bool:
     """There `2025_001` and `+1` must stay as they were typed."""
+    key = own_key(key)
     is_text = key in KEYS and KEYS[key].annotation in (str, str | None)
     return is_text or bool(re.match(r"cluster\.env\.|data\.(train|valid)(?!.*weight$)(\.|$)", key))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nodewise.core.remembering import remembered
 from nodewise.core.storage.checked_json import verified, write_checked
 from nodewise.core.storage.checksums import Damaged
 from nodewise.core.storage.files import read_memo, staged_folder
@@ -22,6 +23,7 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
+@remembered()
 def file_digest(path: Path, cache: Path) -> str:
     """The SHA-256 of a file. A large file is read again only after it has been touched."""
     stat = path.stat()
@@ -56,6 +58,7 @@ def build_once(
     return True
 
 
+@remembered()
 def discard_if_damaged(entry: Path, *needed: str) -> Damaged | None:
     """Makes way for a new entry, if a quick check finds damage in this one.
 

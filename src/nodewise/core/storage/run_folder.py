@@ -29,6 +29,8 @@ class RunFolder:
         self.setup = self.train / "setup.json"
         self.attempts = self.train / "attempts.json"
         self.rollbacks = self.train / "rollbacks.json"
+        # In a run under `earlier/`: it was trained again on request, and is not to be brought back.
+        self.replaced = self.train / "replaced"
         self.completions = self.train / "completions.jsonl"
         self.checkpoints = self.train / "checkpoints"
         # What another framework's trainer writes. `checkpoints` then links to the whole ones.
@@ -75,6 +77,8 @@ class ExperimentFolder(RunFolder):
         self.runs = root / "runs"
         self.runs_csv = root / "runs.csv"
         self.comparison = root / "comparison.csv"
+        # What a command prints of the comparison.
+        self.verdict = self.work / "verdict.txt"
 
 
 def format_main_metric(step: Mapping[str, Any]) -> str:

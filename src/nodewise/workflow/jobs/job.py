@@ -66,7 +66,7 @@ class Job(LaunchCallbacks):
             return
         self._polled = now
         self.on_tick()
-        if request := stop_request(self.plan.submission):
+        if request := stop_request(self.plan.command or self.plan.submission):
             self.cause = "request"
         elif not self.cause and self._is_within(self._margin):
             # An administrator may have extended the limit.

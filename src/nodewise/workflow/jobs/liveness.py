@@ -4,11 +4,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from nodewise.analysis.experiment_records import run_folders
 from nodewise.cluster.slurm import commands
 from nodewise.cluster.slurm.commands import QueuedJob
 from nodewise.core.storage.files import is_elsewhere, read_stored, write_json
 from nodewise.core.storage.lock import holder_of
-from nodewise.core.storage.run_folder import RunFolder
+from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 
 
 class Submission(BaseModel):
@@ -41,11 +42,21 @@ def last_submission(run: RunFolder) -> Submission | None:
 
 
 def controller_of(run: RunFolder) -> str | None:
-    return holder_of(run.lock("controller"))
+    whole = experiment_of(run)
+    return holder_of(run.lock("controller")) or (whole and holder_of(whole.lock("controller")))
+
+
+def experiment_of(run: RunFolder) -> ExperimentFolder | None:
+    """The experiment whose command was the last to start work in this run."""
+    whole, last = ExperimentFolder(run.root.parent.parent), None
+    if run.root.parent == whole.runs:
+        last = last_submission(run)
+    return whole if last and (whole.submissions / last.folder.name).exists() else None
 
 
 def has_leader(run: RunFolder) -> bool:
-    return any(holder_of(run.lock(stage)) for stage in ("train", "sweep", "scale"))
+    stages = ("train", "sweep", "scale")
+    return any(holder_of(each.lock(stage)) for each in run_folders(run.root) for stage in stages)
 
 
 def is_alive(run: RunFolder, submission: Submission, jobs: list[QueuedJob]) -> bool:

@@ -10,7 +10,13 @@ from nodewise.core.specs.run import Origin, RunSpec
 from nodewise.core.specs.tasks import RECENT_STEPS, TrainTask
 from nodewise.core.specs.validations import Validations
 from nodewise.core.storage.checked_json import is_unchanged
-from nodewise.core.storage.files import cut_back, link_or_copy, read_lines, staged_folder
+from nodewise.core.storage.files import (
+    cut_back,
+    link_or_copy,
+    read_lines,
+    staged_folder,
+    write_text,
+)
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import DamagedFile, UserError
 from nodewise.models.checkpoints import folders
@@ -19,7 +25,12 @@ from nodewise.workflow.jobs.earlier import restore_run, set_aside, set_run_aside
 from nodewise.workflow.plan import identity
 from nodewise.workflow.plan.identity import RunState
 from nodewise.workflow.plan.origin import check_steps_are_left
-from nodewise.workflow.plan.resumption import last_step_of, run_to_restore, why_start_afresh
+from nodewise.workflow.plan.resumption import (
+    last_step_of,
+    run_to_restore,
+    stored_runs,
+    why_start_afresh,
+)
 
 _MODELS: tuple[Literal["base", "trained"], ...] = ("base", "trained")
 
@@ -38,8 +49,7 @@ def prepare_run(run: RunSpec) -> PreparedRun:
     folder, state = RunFolder(run.folder), _new_state(run)
     if run.origin:
         check_steps_are_left(run.origin, state.steps)
-    for marker in folder.markers.glob("train-*"):
-        marker.unlink()
+    _unmark(folder)
     notes = list(_choose_stored_run(folder, run))
     before, lines = identity.read_state(folder), read_lines(folder.metrics)
     if before and before.length == state.length and run.is_mcore:
@@ -85,6 +95,23 @@ def prepare_run(run: RunSpec) -> PreparedRun:
         notes.append(f"Resuming after step {done}, in {run.config.train.precision}.")
     state.save(folder)
     return PreparedRun(task, state, notes)
+
+
+def replace_run(run: RunSpec) -> Path | None:
+    """Sets the run aside for good, so that it is trained again. Call it with the run's lock."""
+    folder = RunFolder(run.folder)
+    _unmark(folder)
+    own, *earlier = stored_runs(folder)
+    same = [kept.root for kept in earlier if not why_start_afresh(kept, run)]
+    is_same, moved = not why_start_afresh(own, run), set_run_aside(folder)
+    for root in [*same, *([moved] if moved and is_same else [])]:
+        write_text(RunFolder(root).replaced, "")
+    return moved
+
+
+def _unmark(folder: RunFolder) -> None:
+    for marker in [*folder.markers.glob("train-*"), folder.export_manifest]:
+        marker.unlink(missing_ok=True)
 
 
 def has_ended(run: RunSpec, steps: int) -> int | None:

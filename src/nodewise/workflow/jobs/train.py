@@ -22,7 +22,7 @@ from nodewise.workflow.jobs.attempts import ROLLED_BACK, Attempt, AttemptLog, go
 from nodewise.workflow.jobs.damage import mending
 from nodewise.workflow.jobs.evaluate_export import converted_export, evaluate_export
 from nodewise.workflow.jobs.job import Job, JobInterrupted
-from nodewise.workflow.jobs.prepare_run import prepare_run, task_for_best_step
+from nodewise.workflow.jobs.prepare_run import prepare_run, replace_run, task_for_best_step
 from nodewise.workflow.jobs.rollback import roll_back
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.checks import run_warnings
@@ -51,6 +51,11 @@ def _train(job: Job) -> None:
         job.plan = job.plan.with_winner()
         job.note(f"Training at {check_layout(job.plan.run)}.")
     with locked(folder.lock("train"), str(folder.train), wait=False):
+        if job.plan.force and not job.plan.is_set_aside:
+            _copy_back_leftovers(job, is_restart=False)
+            if kept := replace_run(job.plan.run):
+                job.note(f"Training again. The earlier run is kept in {kept}.")
+            write_text(job.plan.set_aside_marker, "")
         while True:
             _copy_back_leftovers(job, is_restart=restarts > 0)
             task, state = _begin(job)

@@ -8,8 +8,9 @@ from nodewise.analysis.estimate.calibration import scenario_of
 from nodewise.analysis.estimate.warnings import layout_warnings
 from nodewise.core.config.plain_template import NO_TEMPLATE
 from nodewise.core.config.schema import changed_results
+from nodewise.core.remembering import remembered
 from nodewise.core.specs.data import DataSpec
-from nodewise.core.specs.run import RunSpec
+from nodewise.core.specs.run import RewardSpec, RunSpec
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.preprocessing.selection import source_rows
 from nodewise.data.rewards.resolve import check_references
@@ -52,8 +53,8 @@ def check_inputs(run: RunSpec) -> None:
         key = f"{config.method.name}.stop_ids"
         raise UserError(f"{key} must be below the model's vocab_size, {model.vocab_size}.")
     for data in (run.train_data, run.valid_data):
-        for _, rows in _first_rows(data) if run.rewards and not is_earlier_entry(data) else ():
-            check_references(run.rewards, rows)
+        if run.rewards and not is_earlier_entry(data):
+            _check_references(run.rewards, data)
         if data.entry.exists():
             if (largest := read_summary(data.entry).largest_id) >= model.vocab_size:
                 raise UserError(
@@ -62,6 +63,12 @@ def check_inputs(run: RunSpec) -> None:
                 )
         elif data.rows != "held_out":
             _check_first_rows(data, model.vocab_size)
+
+
+@remembered(lambda rewards, data: (tuple(rewards), data.entry))
+def _check_references(rewards: list[RewardSpec], data: DataSpec) -> None:
+    for _, rows in _first_rows(data):
+        check_references(rewards, rows)
 
 
 def _check_best_can_be_told(run: RunSpec) -> None:
@@ -96,6 +103,7 @@ def _first_rows(data: DataSpec) -> Iterator[tuple[Path, Iterator[Row]]]:
             yield path, itertools.islice(source_rows(data, source, [path]), most)
 
 
+@remembered(lambda data, vocabulary: (data.entry, vocabulary))
 def _check_first_rows(data: DataSpec, vocabulary: int) -> None:
     has_template = has_chat_template(data.tokenizer)
     try:

@@ -12,6 +12,7 @@ import subprocess
 from pathlib import Path
 
 from nodewise.core import entry_points
+from nodewise.core.remembering import remembered
 from nodewise.core.specs.files import Spec
 from nodewise.core.storage.cache import build_once, fingerprint
 
@@ -31,6 +32,7 @@ class Code(Spec):
     leader: str = entry_points.FIRST_LEADER
 
 
+@remembered()
 def describe_code(cache: Path) -> Code:
     digests = {str(n): hashlib.sha256((_PACKAGE / n).read_bytes()).hexdigest() for n in _modules()}
     try:

@@ -1,5 +1,6 @@
 """Decides and checks all that one command will do, before it submits a job."""
 
+import contextlib
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ from nodewise.cluster.slurm import commands, resources
 from nodewise.core.config.loader import with_values
 from nodewise.core.config.schema import Config
 from nodewise.core.config.sections.cluster import Cluster
+from nodewise.core.remembering import remembered
 from nodewise.core.specs.data import TOKENISING, DataSpec
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.specs.run import RunSpec
@@ -21,6 +23,8 @@ from nodewise.data import summary
 from nodewise.engines.registry import check_layout
 from nodewise.errors import NodewiseError, UserError
 from nodewise.models.checkpoints.folders import ASSETS, TRACKER, last_whole_step
+from nodewise.models.resolve import resolve_architecture
+from nodewise.models.valid_layouts import layout_of
 from nodewise.workflow.plan import identity, lm_eval_plan, stored_tokens
 from nodewise.workflow.plan.checks import check_inputs
 from nodewise.workflow.plan.code_snapshot import describe_code
@@ -39,6 +43,7 @@ def make_plan(
     on_slurm: bool,
     dry_run: bool = False,
     with_tasks: bool = True,
+    force: bool = False,
 ) -> Plan:
     """`goals` are stages. `on_slurm` says whether Snakemake will submit the jobs."""
     _check_folders(config)
@@ -52,9 +57,9 @@ def make_plan(
     partition = resources.find_partition("cluster.partition", config.cluster.partition, known)
     pinned = _whole_inputs(config)
     cluster = resolve_cluster(config.cluster, on_slurm, partition, dry_run)
-    recorded = with_values(pinned.config, {"train.precision": _precision(pinned, cluster)})
+    recorded = with_values(pinned.config, {"train.precision": _precision(pinned, cluster, force)})
     run = pinned.model_copy(update={"config": recorded.model_copy(update={"cluster": cluster})})
-    run = stored_tokens.of_run(run)
+    run = run if force else stored_tokens.of_run(run)
 
     has_tasks = with_tasks and "train" in goals and given.eval.tasks
     harness = lm_eval_plan.plan_tasks(given, run) if has_tasks else None
@@ -82,7 +87,6 @@ def make_plan(
     largest = max((r.model for r in runs), key=lambda model: model.weights)
     cpus = resources.find_partition("cluster.cpu_partition", cluster.cpu_partition, known)
     training = resources.training_resources(cluster, largest.weights, partition, bool(theirs))
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     plan = Plan(
         recorded=lm_eval_plan.with_tasks_of(given, recorded),
         run=run,
@@ -108,7 +112,8 @@ def make_plan(
         on_slurm=on_slurm,
         code=describe_code(config.cache),
         directory=Path.cwd(),
-        submission=RunFolder(run.folder).submissions / name,
+        submission=RunFolder(run.folder).submissions / submission_name(),
+        force=force,
     )
     will_launch = any(
         goal in ("train", "sweep", "scale", "doctor") and not plan.is_done(goal) for goal in goals
@@ -118,6 +123,28 @@ def make_plan(
     if will_launch and not dry_run:
         check_launcher(config.cluster, cluster, on_slurm)
     return plan
+
+
+def submission_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def check_without_data(config: Config, on_slurm: bool, dry_run: bool) -> None:
+    """What can be found wrong with a run whose data a job has yet to make."""
+    _check_folders(config)
+    check_space_keys(config)
+    known = _partitions(dry_run) if on_slurm else {}
+    partition = resources.find_partition("cluster.partition", config.cluster.partition, known)
+    cluster, model = resolve_cluster(config.cluster, on_slurm, partition, dry_run), None
+    resources.training_resources(cluster, 0, partition)
+    if config.train.engine == "mcore":
+        # A job may have to make the model too. If not, the plan will say what is wrong with it.
+        with contextlib.suppress(UserError):
+            model = resolve_architecture(config)
+    if model and not config.parallel.auto:
+        layout_of(config, model)
+    if not dry_run:
+        check_launcher(config.cluster, cluster, on_slurm)
 
 
 def _whole_inputs(config: Config) -> RunSpec:
@@ -139,6 +166,7 @@ def _discard_if_damaged(entry: Path, *needed: str) -> None:
         print(f"Warning: {damage} It will be made again.", file=sys.stderr)
 
 
+@remembered()
 def _partitions(dry_run: bool) -> dict[str, commands.Partition]:
     """A dry run may be made far from the cluster."""
     if dry_run and not commands.available():
@@ -163,13 +191,13 @@ def _check_folders(config: Config) -> None:
             raise UserError(f"{key}: cannot write to {folder}, as {nearest} is no writable folder.")
 
 
-def _precision(run: RunSpec, cluster: Cluster) -> str:
+def _precision(run: RunSpec, cluster: Cluster, force: bool) -> str:
     """`auto` must not turn a run's precision, and so restart it, because the cluster changed."""
     if run.config.train.precision != "auto":
         return run.config.train.precision
     if run.origin:
         return str(run.origin.identity["train.precision"])
-    for folder in stored_runs(RunFolder(run.folder)):
+    for folder in [] if force else stored_runs(RunFolder(run.folder)):
         if state := identity.read_state(folder):
             begun = str(state.identity["train.precision"])
             config = with_values(run.config, {"train.precision": begun})

@@ -27,6 +27,8 @@ from nodewise.workflow.plan.scaling_points import ScaleSpec
 from nodewise.workflow.plan.sweep_space import SweepSpec
 
 STAGES = ("fetch", "preprocess", "convert", "train", "tasks", "sweep", "scale", "doctor")
+PREPARING = STAGES[:3]
+PLAN_FILE = "plan.json"
 
 
 class Plan(Spec):
@@ -46,6 +48,12 @@ class Plan(Spec):
     code: Code
     directory: Path
     submission: Path
+    # In an experiment: the command's own submission, in which a stop is asked for.
+    command: Path | None = None
+    # Whether to train again, whatever the folder holds.
+    force: bool = False
+    # The stages that need no work. Snakemake may start their jobs all the same.
+    idle: list[str] = []
 
     @property
     def folder(self) -> RunFolder:
@@ -53,7 +61,7 @@ class Plan(Spec):
 
     @property
     def path(self) -> Path:
-        return self.submission / "plan.json"
+        return self.submission / PLAN_FILE
 
     @property
     def launch_paths(self) -> LaunchPaths:
@@ -78,6 +86,10 @@ class Plan(Spec):
             stage == "sweep" and not self.trial_jobs
         )
 
+    def with_idle_stages(self, goals: Collection[str]) -> "Plan":
+        stages = dict.fromkeys([*PREPARING, "sweep", *self.final_stages(goals)])
+        return self.model_copy(update={"idle": list(filter(self.is_done, stages))})
+
     def final_stages(self, goals: Collection[str]) -> list[str]:
         """The stages that must be done for these goals. Training includes its lm-eval tasks."""
         return [*goals, *["tasks"] * bool(self.harness and "train" in goals)]
@@ -87,10 +99,7 @@ class Plan(Spec):
         return sorted(str(self.marker(stage)) for stage in self.final_stages(goals))
 
     def marker(self, stage: str) -> Path:
-        """The one output that a rule declares.
-
-        Snakemake deletes outputs before a job and after a failure, so no result can be one.
-        """
+        """The file that a stage's job writes last. It is named by the content of the results."""
         if stage.startswith("trials-"):
             return self.submission / stage
         budget = [self.run.config.sweep.trials, self.run.config.sweep.device_hours]
@@ -118,8 +127,19 @@ class Plan(Spec):
         run = self.run.model_copy(update={"config": with_values(self.run.config, chosen)})
         return self.model_copy(update={"run": run, "recorded": with_values(self.recorded, chosen)})
 
+    @property
+    def set_aside_marker(self) -> Path:
+        """Under `force`, it keeps a requeued job from setting its own work aside."""
+        return self.submission / "forced"
+
+    @property
+    def is_set_aside(self) -> bool:
+        return self.set_aside_marker.exists()
+
     def is_done(self, stage: str) -> bool:
         folder = self.folder
+        if stage == "train" and self.force and not self.is_set_aside:
+            return False
         if stage == "tasks":
             # Training that is still to do may replace the export.
             if not (self.harness and self.marker(stage).exists() and self.is_done("train")):

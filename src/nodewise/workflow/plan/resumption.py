@@ -23,7 +23,10 @@ _BY_CONTENT = {
 def stored_runs(folder: RunFolder) -> list[RunFolder]:
     """The folder's own, and then those under `earlier/`, the newest first."""
     earlier = map(RunFolder, sorted(folder.earlier.glob("*"), reverse=True))
-    return [folder, *(kept for kept in earlier if kept.state.exists())]
+    return [
+        folder,
+        *(kept for kept in earlier if kept.state.exists() and not kept.replaced.exists()),
+    ]
 
 
 def why_start_afresh(folder: RunFolder, run: RunSpec) -> str:
@@ -83,17 +86,20 @@ def run_to_restore(run: RunSpec) -> RunFolder | None:
     return furthest if steps_held(furthest) > to_beat else None
 
 
-def what_is_set_aside(run: RunSpec) -> list[str]:
+def what_is_set_aside(run: RunSpec, force: bool = False) -> list[str]:
     """To be said before anything is submitted."""
     folder, lines = RunFolder(run.folder), []
+    if force:
+        steps, kept = steps_held(folder), f"They will be kept in {folder.earlier}."
+        return [f"This trains the {steps:,} step(s) of `{run.config.name}` again. {kept}"][:steps]
     if (why := why_start_afresh(folder, run)) and (steps := steps_held(folder)):
         lines.append(
             f"Warning: this sets aside the {steps:,} step(s) that `{run.config.name}` has trained,"
             f" as {why}. They will be kept in {folder.earlier}, and undoing the change brings them"
             " back. To have both runs side by side, change name."
         )
-    if kept := run_to_restore(run):
-        lines.append(f"This brings back the {steps_held(kept):,} step(s) in {kept.root}.")
+    if found := run_to_restore(run):
+        lines.append(f"This brings back the {steps_held(found):,} step(s) in {found.root}.")
     return lines
 
 

@@ -6,20 +6,21 @@ import time
 
 from nodewise.analysis.tracking.follower import syncing_to_mlflow
 from nodewise.analysis.tracking.sent import TrackingStore
-from nodewise.core.storage.lock import LockHeld
+from nodewise.core.config.schema import Config
+from nodewise.core.storage.lock import LockHeld, holder_of
+from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError
 from nodewise.workflow.jobs import liveness
-from nodewise.workflow.jobs.status import read_statuses, reported_error, stop_request
-from nodewise.workflow.plan.plan import Plan
-from nodewise.workflow.submit.progress import showing_progress
+from nodewise.workflow.jobs.status import reported_error, stop_request
+from nodewise.workflow.submit.progress import Watched, showing_progress
 
 _ASK_SLURM_EVERY_S = 30
 
 
-def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
+def attach(config: Config, targets: list[str], may_wait: bool = True) -> bool:
     """Follows the run until nothing of it is alive. Returns whether anything was."""
-    run, earlier = plan.folder, liveness.last_submission(plan.folder)
-    if earlier is None:
+    run = RunFolder(config.results_dir / config.name)
+    if (earlier := liveness.last_submission(run)) is None:
         return False
     controller, jobs = liveness.controller_of(run), liveness.slurm_jobs(earlier)
     if not liveness.is_alive(run, earlier, jobs):
@@ -31,14 +32,11 @@ def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
             f"{run.root} is in use by {who}{other}. Wait for it to end, or stop it with:"
             f" nodewise stop {run.root}"
         )
-    print(f"{plan.recorded.name} is under way; following it.", file=sys.stderr)
+    print(f"{config.name} is under way; following it.", file=sys.stderr)
+    watched = Watched.of(run, earlier)
     try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(showing_progress(earlier.folder, "waiting"))
-            stack.enter_context(
-                syncing_to_mlflow(run, TrackingStore.of(plan.recorded, plan.directory))
-            )
-            wait_until_gone(plan, earlier)
+        with showing_progress(watched, "waiting"), syncing_to_mlflow(run, TrackingStore.of(config)):
+            _wait_until_gone(run, earlier, watched)
     except KeyboardInterrupt:
         print(f"\nThe run goes on. To stop it: nodewise stop {run.root}", file=sys.stderr)
         raise SystemExit(130) from None
@@ -49,16 +47,25 @@ def attach(plan: Plan, targets: list[str], may_wait: bool = True) -> bool:
     return True
 
 
-def wait_until_gone(plan: Plan, earlier: liveness.Submission) -> None:
+def refuse_if_run_by_itself(member: RunFolder) -> None:
+    own = None if liveness.experiment_of(member) else liveness.last_submission(member)
+    if holder_of(member.lock("controller")) or liveness.slurm_jobs(own):
+        raise LockHeld(
+            f"{member.root} is being run by itself. Wait for it to end, or stop it with:"
+            f" nodewise stop {member.root}"
+        )
+
+
+def _wait_until_gone(run: RunFolder, earlier: liveness.Submission, watched: Watched) -> None:
     asked, has_jobs = 0.0, True
     while True:
-        if not liveness.controller_of(plan.folder):
-            is_ending = all(status.ended for status in read_statuses(earlier.folder))
+        if not liveness.controller_of(run):
+            is_ending = all(status.ended for _, status in watched.statuses())
             if time.monotonic() - asked > (5 if is_ending else _ASK_SLURM_EVERY_S):
                 # The jobs outlive an outage of Slurm's controller, and so should this.
                 with contextlib.suppress(NodewiseError):
                     has_jobs = bool(liveness.slurm_jobs(earlier))
                 asked = time.monotonic()
-            if not (has_jobs if earlier.slurm_name else liveness.has_leader(plan.folder)):
+            if not (has_jobs if earlier.slurm_name else liveness.has_leader(run)):
                 return
         time.sleep(0.3)

@@ -2,22 +2,27 @@
 
 import contextlib
 import datetime
+import math
 import shutil
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
+from nodewise.analysis.experiment_records import run_folders
 from nodewise.core.storage.files import last_lines
-from nodewise.core.storage.run_folder import format_main_metric
+from nodewise.core.storage.run_folder import RunFolder, format_main_metric
 from nodewise.data.rewards.zero_advantage import missing_signal
+from nodewise.workflow.jobs.liveness import Submission
 from nodewise.workflow.jobs.status import Status, read_statuses
 
 _POLL_S = 0.5
 # Without a terminal each update is a line of its own, so there are fewer.
 _LOG_EVERY_S = 15
 _STEPS_AVERAGED = 20
+_FOLDERS_A_SECOND = 50
 
 
 def describe(status: Status) -> str:
@@ -43,22 +48,50 @@ def describe(status: Status) -> str:
     )
 
 
+class Watched:
+    """The statuses of one command's jobs. Those of an experiment carry their run's name."""
+
+    def __init__(self, submissions: dict[str, Path]) -> None:
+        self._submissions = submissions
+        self._read_at, self._known = -math.inf, list[tuple[str, Status]]()
+
+    @classmethod
+    def of(cls, folder: RunFolder, submission: Submission) -> Self:
+        runs = {run.root.name: run for run in run_folders(folder.root) if run.root != folder.root}
+        own = {f"{name}: ": run.submissions / submission.folder.name for name, run in runs.items()}
+        return cls({"": submission.folder} | {name: at for name, at in own.items() if at.exists()})
+
+    def statuses(self, is_last: bool = False) -> list[tuple[str, Status]]:
+        """Many folders are listed more rarely, to spare the shared disk."""
+        if is_last or time.monotonic() - self._read_at > len(self._submissions) / _FOLDERS_A_SECOND:
+            each = self._submissions.items()
+            self._known = [(name, status) for name, at in each for status in read_statuses(at)]
+            self._read_at = time.monotonic()
+        return self._known
+
+    def ended(self) -> int:
+        return sum(status.ended for _, status in self.statuses())
+
+
 class _Display:
-    def __init__(self, submission: Path, idle: str) -> None:
-        self._submission, self._idle = submission, idle
+    def __init__(self, watched: Watched, idle: str) -> None:
+        self._watched, self._idle = watched, idle
         self._noted: set[str] = set()
         self._line, self._shown_at = "", 0.0
         self._live = sys.stderr.isatty()
 
-    def update(self) -> None:
-        statuses = read_statuses(self._submission)
-        no_signal = (missing_signal(last_lines(s.metrics)) for s in statuses if s.metrics)
-        warnings = [f"Warning: {text}." for text in no_signal if text]
-        for note in [note for status in statuses for note in status.notes] + warnings:
-            if note not in self._noted:
-                self._noted.add(note)
-                self.write(f"{note}\n")
-        active = [describe(status) for status in statuses if not status.ended]
+    def update(self, is_last: bool = False) -> None:
+        statuses = self._watched.statuses(is_last)
+        for name, status in statuses:
+            no_signal = status.metrics and missing_signal(last_lines(status.metrics))
+            for note in [*status.notes, *[f"Warning: {no_signal}."] * bool(no_signal)]:
+                # Many runs share a warning, which is shown once.
+                if (
+                    known := note if note.startswith("Warning") else name + note
+                ) not in self._noted:
+                    self._noted.add(known)
+                    self.write(f"{name}{note}\n")
+        active = [name + describe(status) for name, status in statuses if not status.ended]
         line = "; ".join(active) or self._idle
         if self._live:
             self.write(line[: shutil.get_terminal_size().columns - 1])
@@ -75,9 +108,9 @@ class _Display:
 
 
 @contextlib.contextmanager
-def showing_progress(submission: Path, idle: str) -> Iterator[None]:
+def showing_progress(watched: Watched, idle: str) -> Iterator[None]:
     """`idle` is what the line says while no job is running."""
-    display, done = _Display(submission, idle), threading.Event()
+    display, done = _Display(watched, idle), threading.Event()
 
     def follow() -> None:
         while not done.wait(_POLL_S):
@@ -93,5 +126,5 @@ def showing_progress(submission: Path, idle: str) -> Iterator[None]:
         done.set()
         thread.join()
         with contextlib.suppress(OSError):
-            display.update()
+            display.update(is_last=True)
             display.write("")

@@ -1,39 +1,56 @@
-"""Everything that uses Snakemake's internals: its command line, its jobs' config, and polling."""
+"""Everything that uses Snakemake's private parts. Each use says why there is no other way."""
 
 import asyncio
 import contextlib
 import io
-import json
+import shutil
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from nodewise.cluster.slurm import commands
-from nodewise.core.storage.files import wait_for_file, write_json
-from nodewise.errors import NodewiseError
-from nodewise.workflow.plan.plan import STAGES
+from nodewise.core.storage.files import read_json, wait_for_file, write_json
+from nodewise.errors import NodewiseError, UserError, exit_on_error
 
-# A Snakemake config with this key names a finished plan, and nothing else is read.
-PLAN_KEY = "nodewise_plan"
 _EAGER_POLLS = 5
+_FOR_JOBS, _ANCHOR = "for-jobs.json", "snakemake.json"
+_NEW_DAG = {"ignore_incomplete": False, "lock_warn_only": True, "nolock": True}
 
 
 @dataclass(frozen=True)
 class Invocation:
-    config_files: list[Path]
-    overrides: list[str]
-    goals: set[str]
-    targets: set[str]
-    on_slurm: bool
-    executes: bool
+    """What Snakemake was asked to do. Rules have our names, whatever a module calls them."""
 
-    @property
-    def with_tasks(self) -> bool:
-        """Whether to run lm-eval's tasks. The target `train` stops before them."""
-        return bool(self.targets & {"all", "tasks"})
+    # Our rules among the targets; and whether there is any other target.
+    targets: set[str]
+    has_other_targets: bool
+    forced: set[str]
+    # Finding this out takes a while.
+    is_on_slurm: Callable[[], bool]
+    executes: bool
+    uses_conda: bool
+
+
+class Client(Protocol):
+    """One use of our Snakefile. A workflow may have several, as modules."""
+
+    # The workflow's names of our rules, with ours.
+    names: dict[str, str]
+
+    def plan(self, invocation: Invocation, hook: "Hook") -> None: ...
+
+    def outputs_of(self, rule: str) -> list[str] | None: ...
+
+    def outdated(self) -> list[str]: ...
+
+    def for_jobs(self) -> Any: ...
+
+    def start(self, jobs: list[tuple[str, Any]], hook: "Hook") -> None: ...
+
+    def end(self, has_succeeded: bool, has_failed_job: bool, logs: list[str]) -> None: ...
 
 
 def snakemake_arguments(command_line: list[str]) -> Any:
@@ -56,106 +73,297 @@ def _parse(command_line: list[str]) -> Any:
         return parse_args(command_line)
 
 
-def read_invocation(workflow: Any) -> Invocation:
-    """What Snakemake was asked to do, from its command line.
+def module_name(workflow: Any) -> str:
+    """Empty unless the Snakefile is being read as a module."""
+    return ".".join(filter(None, (each.namespace for each in workflow.modifier_stack)))
 
-    Snakemake reads the Snakefile before it takes note of its executor and its targets.
+
+def names_in_workflow(workflow: Any, rules: Collection[str]) -> dict[str, str]:
+    """Of those rules that the `use rule` statement at hand takes."""
+    modifier = workflow.modifier
+    if any(each.path_modifier.prefix for each in workflow.modifier_stack):
+        raise UserError("a module's prefix cannot move results. Set results_dir instead.")
+    return {modifier.modify_rulename(r): r for r in rules if modifier.avail_rulename(r)}
+
+
+def command_line_config(workflow: Any) -> tuple[list[Path], Mapping[str, Any], Mapping[str, Any]]:
+    """The files of `--configfile`, the values of `--config`, and what Snakemake made of both."""
+    settings = workflow.config_settings
+    return [*map(Path, settings.configfiles)], settings.config, settings.overwrite_config
+
+
+def config_files(workflow: Any) -> Iterator[tuple[Path, Any]]:
+    """Every config file so far, with Snakemake's reading of it."""
+    from snakemake.common.configfile import load_configfile
+
+    return ((Path(file), load_configfile(file)) for file in workflow.configfiles)
+
+
+def frozen_for_jobs(workflow: Any) -> Any:
+    """In a job's own Snakemake: what the submitting one left for this module. Else None."""
+    files = command_line_config(workflow)[0]
+    if workflow.is_main_process or not files or files[-1].name != _ANCHOR:
+        return None
+    return read_json(files[-1].with_name(_FOR_JOBS), {}).get(module_name(workflow))
+
+
+class Hook:
+    """Steps in between the reading of the Snakefile and the building of its graph.
+
+    A Snakefile is not told its targets or what is forced, a module's `onstart` is ignored, and no
+    handler is called if there is nothing to do. Nor can a rule say by itself that its output is
+    outdated, which we know by content.
     """
-    arguments = snakemake_arguments(sys.argv[1:])
-    targets = set(map(str, arguments.targets)) or {"all"}
-    named = {"train" if target in ("all", "tasks") else target for target in targets}
-    looks_only = (
-        "dryrun",
-        "lint",
-        "dag",
-        "rulegraph",
-        "list_rules",
-        "list_target_rules",
-        "summary",
-    )
-    return Invocation(
-        config_files=[Path(file) for file in workflow.config_settings.configfiles],
-        overrides=[f"{k}={json.dumps(v)}" for k, v in workflow.config_settings.config.items()],
-        goals=(named & set(STAGES)) or {"train"},
-        targets=targets,
-        on_slurm=arguments.executor == "slurm",
-        executes=not any(getattr(arguments, option) for option in looks_only),
-    )
 
+    def __init__(self, workflow: Any) -> None:
+        self._workflow, self.clients = workflow, dict[str, Client]()
+        self._prepare, self._execute = workflow._prepare_dag, workflow.execute
+        self._is_frozen = self._is_planned = False
+        if workflow.is_main_process:
+            workflow._prepare_dag, workflow.execute = self._prepare_dag, self._execute_and_end
 
-def write_plan_pointer(plan_file: Path, folder: Path) -> Path:
-    """Writes a Snakemake config file that holds only the plan's path."""
-    write_json(pointer := folder / "snakemake.json", {PLAN_KEY: str(plan_file)})
-    return pointer
+    @classmethod
+    def of(cls, workflow: Any) -> "Hook":
+        if not hasattr(workflow, "nodewise_hook"):
+            workflow.nodewise_hook = cls(workflow)
+        hook: Hook = workflow.nodewise_hook
+        return hook
 
+    def _prepare_dag(self, *arguments: Any, **named: Any) -> None:
+        workflow, asked = self._workflow, self._workflow.dag_settings
+        with exit_on_error():
+            for client in self.clients.values() if not self._is_planned else ():
+                client.plan(self._invocation(client), self)
+        self._is_planned = True
+        # A rule with wildcards cannot be a target, so its outputs are.
+        targets = {file for target in asked.targets for file in self._as_files(str(target))}
+        if asked.targets and not targets:
+            workflow.default_target = None
+        workflow.dag_settings = replace(asked, targets=targets)
+        self._prepare(*arguments, **named)
+        self._decide_for_our_jobs()
 
-def give_jobs_frozen_plan(plan_file: Path, workflow: Any) -> None:
-    """Gives jobs the plan in place of the user's config files.
+    def _as_files(self, target: str) -> list[str]:
+        for client in self.clients.values():
+            rule = client.names.get(target)
+            if rule and (files := client.outputs_of(rule)) is not None:
+                return files
+        return [target]
 
-    A job's Snakemake would otherwise parse those files again, as they are when the job starts.
-    """
-    workflow.config_settings.configfiles = [write_plan_pointer(plan_file, plan_file.parent)]
-
-
-def slurm_job_name(workflow: Any) -> str | None:
-    """The name that all of this invocation's Slurm jobs get."""
-    return getattr(workflow.scheduler._executor, "run_uuid", None)
-
-
-def notice_vanished_jobs(workflow: Any) -> None:
-    """Makes the Slurm plugin report a job that has left the queue.
-
-    By itself it waits for ever for a job that was pre-empted or lost its node without being
-    requeued, and for one that Slurm has forgotten.
-    """
-    executor, name, suspects = workflow.scheduler._executor, slurm_job_name(workflow), set[str]()
-    if name is None:
-        return
-    check = executor.check_active_jobs
-
-    async def check_active_jobs(jobs: list[Any]) -> AsyncIterator[Any]:
-        active = [job async for job in check(jobs)]
-        absent = set[str]()
-        with contextlib.suppress(NodewiseError):
-            queued = {job.id for job in commands.jobs_named(name)} if active else set()
-            absent = {str(job.external_jobid) for job in active} - queued
-        # A job that has only just ended is left for the plugin to report, at its next poll.
-        gone = absent & suspects
-        suspects.clear()
-        suspects.update(absent)
-        if absent:
-            executor.next_seconds_between_status_checks = 2
-        for job in active:
-            if str(job.external_jobid) not in gone:
-                yield job
-            elif all(wait_for_file(Path(marker), 0) for marker in job.job.output):
-                executor.report_job_success(job)
-            else:
-                executor.report_job_error(job, msg="The job has left Slurm's queue. ")
-
-    executor.check_active_jobs = check_active_jobs
-
-
-def poll_early_on_change(workflow: Any, get_state: Callable[[], object]) -> None:
-    """Makes the Slurm plugin poll a few extra times whenever `get_state()` changes.
-
-    By itself it polls ever more rarely, down to every three minutes. That is kind to the scheduler,
-    but the user would wait as long to learn that a job has ended.
-    """
-    executor, known, eager = workflow.scheduler._executor, get_state(), 0
-
-    async def sleep() -> None:
-        nonlocal known, eager
-        seconds, eager = (
-            2 if eager else executor.next_seconds_between_status_checks,
-            max(0, eager - 1),
+    def _invocation(self, client: Client) -> Invocation:
+        workflow, asked = self._workflow, self._workflow.dag_settings
+        targets = {*map(str, asked.targets)} or {workflow.default_target}
+        forced = {*map(str, asked.forcerun), *(targets if asked.forcetargets else ())}
+        methods = {method.name for method in workflow.deployment_settings.deployment_method}
+        return Invocation(
+            targets={ours for name, ours in client.names.items() if name in targets},
+            has_other_targets=bool(targets - client.names.keys()),
+            forced={o for name, o in client.names.items() if asked.forceall or name in forced},
+            is_on_slurm=lambda: self._executor() == "slurm",
+            executes=self._executes,
+            uses_conda="CONDA" in methods,
         )
-        deadline = time.monotonic() + seconds
-        while executor.wait and time.monotonic() < deadline:
-            await asyncio.sleep(0.3)
-            with contextlib.suppress(OSError, ValueError):
-                if (now := get_state()) != known:
-                    known, eager, deadline = now, _EAGER_POLLS, min(deadline, time.monotonic() + 1)
 
-    if slurm_job_name(workflow):
+    @property
+    def _executes(self) -> bool:
+        workflow = self._workflow
+        if workflow.touch:
+            raise UserError("--touch would pass off results as those of other settings.")
+        return workflow.executor_plugin is not None and not workflow.dryrun
+
+    def _executor(self) -> str | None:
+        """Only the command line says what a dry run or `--dag` would have submitted to."""
+        if self._executes:
+            return str(self._workflow.executor_plugin.name)
+        with contextlib.chdir(self._workflow.rundir), contextlib.suppress(SystemExit):
+            return str(snakemake_arguments(sys.argv[1:]).executor)
+        return None
+
+    def _decide_for_our_jobs(self) -> None:
+        """Snakemake would rerun a finished job for its changed command, or after a kill."""
+        workflow, persistence = self._workflow, self._workflow.persistence
+        ours = {name for client in self.clients.values() for name in client.names}
+        for client in self.clients.values():
+            workflow.dag.forcefiles.update(client.outdated())
+
+        def spare_ours(name: str, answer: Callable[[], Any]) -> None:
+            ask = getattr(persistence, name)
+            setattr(
+                persistence,
+                name,
+                lambda job, *a, **k: answer() if job.rule.name in ours else ask(job, *a, **k),
+            )
+
+        for what in ("params", "input", "code", "software_stack"):
+            spare_ours(f"{what}_changed", tuple)
+        spare_ours("incomplete", lambda: asyncio.sleep(0, []))
+
+    def producers(self, paths: Sequence[str]) -> dict[str, tuple[str, bool]]:
+        """The paths that a rule makes: as that rule spells each, and whether it is about to run.
+
+        Only a graph can tell the latter, so a small one is built for these files.
+        """
+        workflow, asked = self._workflow, self._workflow.dag_settings
+        spelt = {
+            path: file
+            for path in paths
+            for file in reversed(_spellings(path))
+            if any(rule.is_producer(file) for rule in workflow.rules)
+        }
+        if not spelt:
+            return {}
+        workflow.dag_settings = replace(
+            asked,
+            targets={*spelt.values()},
+            forcetargets=False,
+            until=frozenset(),
+            # Whatever is forced would become a target, and may need runs that are not planned yet.
+            forcerun=frozenset(),
+        )
+        try:
+            incomplete = getattr(workflow.execution_settings, "ignore_incomplete", False)
+            self._prepare(asked.forceall, **_NEW_DAG | {"ignore_incomplete": incomplete})
+            forced = {*map(str, asked.forcerun), *(asked.targets if asked.forcetargets else ())}
+            workflow.dag.forcerules.update(rule for rule in workflow.rules if rule.name in forced)
+            workflow.dag.forcefiles.update(forced)
+            self._decide_for_our_jobs()
+            workflow.async_run(workflow.dag.init())
+            made = {str(file) for job in workflow.dag.needrun_jobs() for file in job.output}
+        finally:
+            workflow.dag_settings = asked
+        return {path: (file, file in made) for path, file in spelt.items()}
+
+    def limit(self, resource: str, most: int) -> None:
+        """Unless `--resources` or an earlier module has."""
+        if self._workflow.global_resources.get(resource) is None:
+            self._workflow.register_resource(resource, most)
+
+    def make_local(self, rule: str) -> None:
+        self._workflow.localrules(rule)
+
+    def _execute_and_end(self, *arguments: Any, **named: Any) -> Any:
+        from snakemake_interface_common.exceptions import WorkflowError
+
+        workflow, users_own = self._workflow, self._workflow._onstart
+        if workflow.execution_settings.no_hooks:
+            workflow.execution_settings.no_hooks = False
+            users_own = workflow._onsuccess = workflow._onerror = lambda _: None
+
+        def start(log: Any) -> None:
+            users_own(log)
+            with exit_on_error():
+                for client in self.clients.values():
+                    jobs = (j for j in workflow.dag.needrun_jobs() if j.rule.name in client.names)
+                    client.start([(client.names[j.rule.name], j.wildcards) for j in jobs], self)
+            self._notice_vanished_jobs()
+
+        workflow._onstart = start
+        try:
+            outcome = self._execute(*arguments, **named)
+        except WorkflowError:
+            self._end(has_succeeded=False)
+            raise
+        self._end(has_succeeded=True)
+        return outcome
+
+    def _end(self, has_succeeded: bool) -> None:
+        workflow, errors = self._workflow, list[NodewiseError]()
+        failed = {job.name for job in workflow.scheduler.failed} if workflow.scheduler else set()
+        log = workflow.logger_manager.get_logfile()
+        logs = [*map(str, log if isinstance(log, list) else [log])]
+        with exit_on_error():
+            for client in self.clients.values() if self._executes else ():
+                try:
+                    client.end(has_succeeded, bool(failed & client.names.keys()), logs)
+                except NodewiseError as error:
+                    errors.append(error)
+            if errors:
+                raise type(errors[0])("\n".join(map(str, errors)))
+
+    @property
+    def slurm_name(self) -> str | None:
+        """The name that all of this invocation's Slurm jobs get."""
+        return getattr(self._workflow.scheduler._executor, "run_uuid", None)
+
+    def freeze_config(self, folder: Path) -> None:
+        """A job's Snakemake would read the config files again, as they are when the job starts."""
+        if self._is_frozen:
+            return
+        self._is_frozen, settings = True, self._workflow.config_settings
+        copies = [
+            Path(shutil.copyfile(file, folder / f"config-{number}.yaml"))
+            for number, file in enumerate(settings.configfiles)
+        ]
+        write_json(folder / _FOR_JOBS, {n: client.for_jobs() for n, client in self.clients.items()})
+        write_json(folder / _ANCHOR, {})
+        settings.configfiles = [*copies, folder / _ANCHOR]
+
+    def start_no_more(self) -> None:
+        self._workflow.scheduler.exit_gracefully()
+
+    def _notice_vanished_jobs(self) -> None:
+        """Makes the Slurm plugin report a job that has left the queue.
+
+        By itself it waits for ever for a job that was pre-empted or lost its node without being
+        requeued, and for one that Slurm has forgotten.
+        """
+        executor, name, suspects = self._workflow.scheduler._executor, self.slurm_name, set[str]()
+        if name is None:
+            return
+        check = executor.check_active_jobs
+
+        async def check_active_jobs(jobs: list[Any]) -> AsyncIterator[Any]:
+            active = [job async for job in check(jobs)]
+            absent = set[str]()
+            with contextlib.suppress(NodewiseError):
+                queued = {job.id for job in commands.jobs_named(name)} if active else set()
+                absent = {str(job.external_jobid) for job in active} - queued
+            # A job that has only just ended is left for the plugin to report, at its next poll.
+            gone = absent & suspects
+            suspects.clear()
+            suspects.update(absent)
+            if absent:
+                executor.next_seconds_between_status_checks = 2
+            for job in active:
+                if str(job.external_jobid) not in gone:
+                    yield job
+                elif all(wait_for_file(Path(marker), 0) for marker in job.job.output):
+                    executor.report_job_success(job)
+                else:
+                    executor.report_job_error(job, msg="The job has left Slurm's queue. ")
+
+        executor.check_active_jobs = check_active_jobs
+
+    def poll_on_change(self, get_state: Callable[[], object]) -> None:
+        """Makes the Slurm plugin poll a few extra times whenever `get_state()` changes.
+
+        By itself it polls ever more rarely, down to every three minutes. That is kind to the
+        scheduler, but the user would wait as long to learn that a job has ended.
+        """
+        if self.slurm_name is None:
+            return
+        executor, eager = self._workflow.scheduler._executor, 0
+        getters = [*getattr(executor.sleep, "getters", ()), get_state]
+        known = [get() for get in getters]
+
+        async def sleep() -> None:
+            nonlocal known, eager
+            seconds = 2 if eager else executor.next_seconds_between_status_checks
+            deadline, eager = time.monotonic() + seconds, max(0, eager - 1)
+            while executor.wait and time.monotonic() < deadline:
+                await asyncio.sleep(0.3)
+                with contextlib.suppress(OSError, ValueError):
+                    if (now := [get() for get in getters]) != known:
+                        known, eager = now, _EAGER_POLLS
+                        deadline = min(deadline, time.monotonic() + 1)
+
+        sleep.getters = getters  # type: ignore[attr-defined]
         executor.sleep = sleep
+
+
+def _spellings(path: str) -> list[str]:
+    """Snakemake compares paths as text. A rule may also make the folder that holds the file."""
+    whole, here = Path(path).expanduser().absolute(), Path.cwd()
+    forms = [Path(path), whole, *([whole.relative_to(here)] if whole.is_relative_to(here) else [])]
+    folders = [form.parent for form in forms if form.parent not in (Path(), here)]
+    return [*dict.fromkeys(map(str, [*forms, *folders]))]

@@ -2,7 +2,7 @@
 
 import csv
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from nodewise.analysis.report.scaling import scaling_of
 from nodewise.analysis.report.sweep import sweep_verdict
 from nodewise.analysis.report.tasks import score_conditions, score_rows, top_level_scores
 from nodewise.analysis.report.text import table
+from nodewise.cluster.preflight.report import doctor_report
 from nodewise.core.config import loader
 from nodewise.core.config.schema import KEYS, effect_of
 from nodewise.core.config.secrets import Secrets
@@ -22,8 +23,9 @@ from nodewise.workflow.plan.checks import input_warnings, run_warnings
 from nodewise.workflow.plan.identity import read_state
 from nodewise.workflow.plan.lm_eval_plan import with_tasks_of
 from nodewise.workflow.plan.plan import Plan
-from nodewise.workflow.plan.resumption import what_is_set_aside
+from nodewise.workflow.plan.resumption import steps_held, what_is_set_aside
 from nodewise.workflow.plan.stored_tokens import sweep_token_warnings
+from nodewise.workflow.submit.work import Work
 
 
 def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
@@ -54,11 +56,32 @@ def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
     return "\n".join([*lines, *(f"Warning: {text}." for text in warnings)])
 
 
-def say_what_is_set_aside(plan: Plan, goals: Collection[str]) -> None:
-    if "train" in goals and not plan.is_done("train"):
-        sys.stdout.flush()
-        for line in what_is_set_aside(plan.run):
+def say_what_is_set_aside(work: Work) -> None:
+    sys.stdout.flush()
+    for run in (run for run in work.runs if "train" in run.todo):
+        folder = run.member.folder
+        if run.plan and not run.is_late:
+            lines = what_is_set_aside(run.plan.run, run.force)
+        else:
+            lines = [
+                f"Warning: this sets aside the {steps:,} step(s) that `{run.member.name}` has"
+                f" trained, if its settings, or the model or data that it waits for, turn out to"
+                f" differ. They will be kept in {folder.earlier}."
+                for steps in filter(None, [steps_held(folder)])
+            ]
+        for line in lines:
             print(line, file=sys.stderr)
+
+
+def results(plan: Plan, goals: Collection[str]) -> Iterator[str]:
+    if "sweep" in goals and plan.is_done("sweep"):
+        yield sweep_summary(plan)
+    if "scale" in goals and plan.is_done("scale"):
+        yield scale_summary(plan)
+    if "doctor" in goals:
+        yield doctor_report(plan.folder)
+    if "train" in goals and plan.is_done("train"):
+        yield run_summary(plan)
 
 
 def _evaluated(metrics: dict[str, Any]) -> list[str]:
@@ -83,8 +106,8 @@ def run_summary(plan: Plan) -> str:
                 if state and state.goodput
                 else []
             ),
-            f"\nResults: {_short(plan.folder.root, plan)}",
-            f"Model:   {_short(plan.folder.export, plan)}",
+            f"\nResults: {short(plan.folder.root, plan.directory)}",
+            f"Model:   {short(plan.folder.export, plan.directory)}",
             _report(plan),
         ]
     )
@@ -96,7 +119,7 @@ def sweep_summary(plan: Plan) -> str:
     for row in rows[1:]:
         row[2] = row[2] and f"{float(row[2]):,.4f}".rstrip("0").rstrip(".")
     shown = [[cell.partition("\n")[0][:40] for cell in row] for row in rows]
-    best = _short(plan.folder.sweep.best, plan)
+    best = short(plan.folder.sweep.best, plan.directory)
     ending = [f"To train with the best, add {best} to your configs.", _report(plan)]
     return "\n".join(["", *table(shown), "", *sweep_verdict(plan.folder.sweep), *ending])
 
@@ -120,8 +143,8 @@ def nothing_to_rerun(plan: Plan) -> str:
 
 
 def _report(plan: Plan) -> str:
-    return f"Report:  {_short(plan.folder.report, plan)}"
+    return f"Report:  {short(plan.folder.report, plan.directory)}"
 
 
-def _short(path: Path, plan: Plan) -> Path:
-    return path.relative_to(plan.directory) if path.is_relative_to(plan.directory) else path
+def short(path: Path, directory: Path) -> Path:
+    return path.relative_to(directory) if path.is_relative_to(directory) else path

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.workflow.jobs import liveness
@@ -24,11 +24,14 @@ def redirect_output_to_log(run: RunFolder) -> None:
 
 
 @contextlib.contextmanager
-def handle_terminal_signals(run: RunFolder, submission: Submission) -> Iterator[None]:
+def handle_terminal_signals(
+    run: RunFolder, submission: Submission, start_no_more: Callable[[], None]
+) -> Iterator[None]:
     def hang_up(*_: object) -> None:
         redirect_output_to_log(run)
-        submission.is_detached = True
-        submission.save(run)
+        # A job that made a late plan has changed its targets.
+        current = liveness.last_submission(run) or submission
+        current.model_copy(update={"is_detached": True}).save(run)
 
     def interrupt(*_: object) -> None:
         again = stop_request(submission.folder) is not None
@@ -40,6 +43,7 @@ def handle_terminal_signals(run: RunFolder, submission: Submission) -> Iterator[
         """Cancels pending jobs, which may wait for days. A running job sees the request itself."""
         while not done.wait(_POLL_S):
             if stop_request(submission.folder):
+                start_no_more()
                 with contextlib.suppress(Exception):
                     cancel_waiting_jobs(liveness.slurm_jobs(submission))
                 done.wait(_ASK_SLURM_EVERY_S)

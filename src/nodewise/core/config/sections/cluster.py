@@ -115,6 +115,9 @@ class Cluster(Section):
         None, "A cap on the memory that each rank may allocate on its device, in GiB.", gt=0
     )
 
+    concurrent_runs: int = bookkeeping(
+        4, "Under Slurm: how many of an experiment's runs may hold nodes or wait for them.", ge=1
+    )
     max_restarts: int = bookkeeping(
         3, "Restarts from one checkpoint, after a lost or hung rank or node.", ge=0
     )

@@ -1,0 +1,39 @@
+"""An experiment's own files: its record, `runs.csv`, and the comparison of what has finished."""
+
+import json
+from pathlib import Path
+
+from nodewise.analysis.comparison.experiment import write_comparison
+from nodewise.analysis.experiment_records import ExperimentRecord, read_experiment
+from nodewise.core.storage.csv_files import write_table
+from nodewise.core.storage.files import write_text
+from nodewise.core.storage.run_folder import ExperimentFolder
+
+
+def save_record(folder: ExperimentFolder, record: ExperimentRecord) -> None:
+    record.save(folder)
+    rows = [
+        [*(_cell(variant.point[key]) for key in record.keys), stage, run]
+        for variant in record.variants
+        for stage, run in variant.runs.items()
+    ]
+    write_table(folder.runs_csv, [[*record.keys, "stage", "folder"], *rows])
+
+
+def conclude(folder: ExperimentFolder, record: ExperimentRecord) -> None:
+    save_record(folder, record)
+    write_text(folder.verdict, "".join(f"{line}\n" for line in write_comparison(folder)))
+
+
+def compare(root: Path) -> None:
+    """The job of the rule whose inputs are all the runs."""
+    record = read_experiment(folder := ExperimentFolder(root))
+    assert record is not None
+    record.status = "finished"
+    for member in record.members:
+        member.is_finished = True
+    conclude(folder, record)
+
+
+def _cell(value: object) -> object:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,82 @@
+"""How long an experiment's runs are predicted to train, and for how many device-hours."""
+
+import contextlib
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from nodewise.analysis.estimate.calibration import calibrated, scenario_of
+from nodewise.analysis.estimate.layouts import every_layout, predict
+from nodewise.core.config.methods.base import RowKind
+from nodewise.core.config.schema import KEYS, Config
+from nodewise.core.remembering import remembered
+from nodewise.core.specs.run import RunSpec
+from nodewise.engines.registry import steps_of_epochs
+from nodewise.errors import UserError
+from nodewise.models.resolve import resolve_architecture
+from nodewise.workflow.plan.identity import total_steps
+from nodewise.workflow.plan.members import Member
+
+# Keys that leave a step's time and a run's warnings as they are.
+_UNTIMED = ("name", "seed", "train.lr", "train.min_lr", "train.weight_decay", "train.warmup_steps")
+
+
+class Forecast(NamedTuple):
+    """None stands for what cannot be told yet."""
+
+    steps: int | None
+    hours: float | None
+    devices: int
+    fits: bool = True
+
+
+def kind_of(config: Config) -> str:
+    """Runs of one kind differ only in what costs no time."""
+    return repr([config.value(key) for key in KEYS if key not in _UNTIMED])
+
+
+def one_of_each_kind(runs: Iterable[RunSpec]) -> list[RunSpec]:
+    return list({kind_of(run.config): run for run in runs}.values())
+
+
+def forecast(config: Config, run: RunSpec | None, done: int = 0) -> Forecast:
+    """Of the steps after `done`. Without `run`, only the model's config.json is read."""
+    steps, devices = _steps(config, run), config.cluster.world_size
+    if config.train.engine != "mcore":
+        return Forecast(steps, None, devices)
+    seconds, fits = _step_seconds(config, run)
+    hours = None if steps is None else max(0, steps - done) * seconds / 3600
+    return Forecast(steps, hours, devices, fits)
+
+
+def _steps(config: Config, run: RunSpec | None) -> int | None:
+    if config.train.steps or run is None:
+        return config.train.steps
+    if run.train_data.entry.exists():
+        return total_steps(run)
+    # Before tokenising, rows can be counted, but not the samples that documents are cut into.
+    with contextlib.suppress(UserError, OSError):
+        return None if config.method.rows is RowKind.TEXT else steps_of_epochs(run)
+    return None
+
+
+@remembered(lambda config, run: kind_of(config))
+def _step_seconds(config: Config, run: RunSpec | None) -> tuple[float, bool]:
+    scenario = scenario_of(run) if run else calibrated(resolve_architecture(config), config)
+    layouts = every_layout(scenario) if config.parallel.auto else [predict(scenario)]
+    if not layouts:
+        raise UserError("no layout can run this batch on these devices.")
+    return layouts[0].step_s, layouts[0].fits
+
+
+def hours_in_all(members: Sequence[Member], hours: Mapping[Member, float], at_once: int) -> float:
+    """If each run starts as soon as its parent has ended and a place is free."""
+    ends: dict[Member | None, float] = {}
+    places = [0.0] * min(at_once, len(members))
+    for stage in dict.fromkeys(member.source.stage for member in members):
+        own = (member for member in members if member.source.stage == stage)
+        for member in sorted(own, key=lambda member: ends.get(member.parent, 0)):
+            start = max(heapq.heappop(places), ends.get(member.parent, 0))
+            ends[member] = start + hours.get(member, 0)
+            heapq.heappush(places, ends[member])
+    return max(ends.values(), default=0)

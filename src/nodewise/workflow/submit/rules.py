@@ -1,0 +1,246 @@
+"""The Snakefile's one object. It gives the rules their inputs, resources and commands."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from nodewise.cluster.slurm.resources import RESOURCE_NAMES, Resources
+from nodewise.core.config.loader import with_values
+from nodewise.core.config.schema import Config
+from nodewise.core.garbage_collection import collect_rarely
+from nodewise.errors import UserError, exit_on_error
+from nodewise.workflow.jobs.export_manifest import describe_export
+from nodewise.workflow.plan import late_plan
+from nodewise.workflow.plan.code_snapshot import Code
+from nodewise.workflow.plan.plan import PLAN_FILE, STAGES, Plan
+from nodewise.workflow.submit import freezing, snakemake_api, summary
+from nodewise.workflow.submit.controller import Controller
+from nodewise.workflow.submit.graph import job_name
+from nodewise.workflow.submit.places import Places
+from nodewise.workflow.submit.resume import refuse_own_best
+from nodewise.workflow.submit.settings import read_settings
+from nodewise.workflow.submit.snakemake_api import Hook, Invocation
+from nodewise.workflow.submit.work import Request, Work
+
+_RULES = ("all", "plan", *STAGES, "trials", "export", "compare")
+# Counts the runs that hold devices, or wait for them.
+_RUNS = "nodewise_runs"
+
+_OfJob = Callable[[Any], Any]
+
+
+class Rules:
+    # `nodewise run` has planned its work by the time that it starts Snakemake.
+    given: ClassVar[Work | None] = None
+
+    def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
+        self.names: dict[str, str] = {}
+        self.is_module = bool(snakemake_api.module_name(workflow))
+        self._files = snakemake_api.command_line_config(workflow)[0]
+        self._work, self._experiment = Rules.given, Rules.given and Rules.given.experiment
+        self._controller: Controller | None = None
+        self._is_job, self._executes = not workflow.is_main_process, False
+        self._spelling: dict[Path, str] = {}
+        if frozen := snakemake_api.frozen_for_jobs(workflow):
+            self.places = Places.model_validate(frozen)
+            return
+        self._experiment = self._experiment or read_settings(workflow, config)
+        self.places = Places.of(self._experiment, None if self._work else Path.cwd())
+
+    @classmethod
+    def of(cls, workflow: Any, config: dict[str, Any]) -> "Rules":
+        """Each `use rule` statement reads a module's Snakefile anew."""
+        collect_rarely()
+        if not workflow.is_main_process:
+            # The job's leader handles this signal. Its Snakemake must not die of it first.
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        clients, module = Hook.of(workflow).clients, snakemake_api.module_name(workflow)
+        with exit_on_error():
+            rules = clients[module] if module in clients else cls(workflow, config)
+            assert isinstance(rules, Rules)
+            rules.names |= snakemake_api.names_in_workflow(workflow, _RULES)
+        clients[module] = rules
+        return rules
+
+    @property
+    def work(self) -> Work:
+        if self._work is None:
+            raise UserError("a module that takes another's results must come after that one.")
+        return self._work
+
+    def plan(self, invocation: Invocation, hook: Hook) -> None:
+        self._executes = invocation.executes
+        if self._work is None:
+            assert self._experiment is not None
+            request = _request(invocation)
+            refuse_own_best(self._experiment, self._files, request.goals)
+            if invocation.uses_conda:
+                self._experiment = self._experiment.with_configs(_in_conda)
+            self._work = Work(self._experiment, request)
+            self._work.plan(hook.producers)
+            summary.say_what_is_set_aside(self._work)
+        work, runs = self.work, self.work.runs
+        if "tasks" in invocation.targets and not any("tasks" in r.final_stages for r in runs):
+            raise UserError("there are no tasks to run. Name some in eval.tasks.")
+        if not work.request.on_slurm:
+            hook.limit(_RUNS, 1)
+        elif not work.experiment.is_single:
+            hook.limit(_RUNS, work.experiment.config.cluster.concurrent_runs)
+        if all("trials-0" in run.todo for run in runs if "sweep" in run.todo):
+            for name in (name for name, ours in self.names.items() if ours == "sweep"):
+                hook.make_local(name)
+
+    def outputs_of(self, rule: str) -> list[str] | None:
+        if rule == "export":
+            trained = (run for run in self.work.runs if "train" in run.goals)
+            return [self.places.spelt(run.member.folder.export_manifest)[0] for run in trained]
+        if rule == "compare":
+            return self.places.spelt(self.work.folder.comparison)[: self.work.compares]
+        return None if rule == "all" else self.work.graph.outputs_of([rule])
+
+    def outdated(self) -> list[str]:
+        if self._work is None:
+            return []
+        jobs = [str(run.outputs[job]) for run in self.work.runs for job in run.todo]
+        stale = self.work.stale_summaries()
+        return [*jobs, *(file for path in stale for file in self.places.spelt(path))]
+
+    def for_jobs(self) -> Any:
+        return self.places.model_dump(mode="json")
+
+    def start(self, jobs: list[tuple[str, Any]], hook: Hook) -> None:
+        if any(rule not in ("all", "export") for rule, _ in jobs):
+            self._controller = Controller(self.work)
+            self._controller.start({w.run for _, w in jobs if hasattr(w, "run")}, hook)
+
+    def end(self, has_succeeded: bool, has_failed_job: bool, logs: list[str]) -> None:
+        if self._controller and has_succeeded:
+            self._controller.succeed()
+        elif self._controller:
+            self._controller.fail(has_failed_job, logs)
+        elif has_succeeded:
+            Controller(self.work).report_if_done()
+
+    def everything(self, _: Any) -> list[str]:
+        """The inputs of `all`."""
+        if self._is_job:
+            return []
+        final = self.work.graph.outputs_of(["train", "tasks"])
+        return [*final, *(self.outputs_of("export") or ()), *(self.outputs_of("compare") or ())]
+
+    def inputs(self, rule: str) -> _OfJob:
+        def of_job(wildcards: Any) -> list[str]:
+            if self._is_job:
+                return []
+            return self.work.graph.runs[wildcards.run].inputs(job_name(rule, wildcards.key))
+
+        return of_job
+
+    def exported(self, wildcards: Any) -> list[str]:
+        """The inputs of `export`."""
+        folder = self._spelt_one_way(wildcards.folder)
+        name = self.places.root.name if self.places.is_single else folder.name
+        run = self.work.graph.runs.get(name)
+        if run is None or "train" not in run.goals:
+            known = ", ".join(self.places.exports()[:3])
+            raise UserError(
+                f"{wildcards.folder} is no run that is to be trained. There is {known}."
+            )
+        return [str(run.outputs[stage]) for stage in run.final_stages]
+
+    def finished_reports(self, wildcards: Any) -> list[str]:
+        """For `--report`. It is no output, since the job writes it."""
+        report = self.places.folder(Path(wildcards.folder).name).report
+        return [str(report)] * (self.places.is_single and not self._executes and report.exists())
+
+    def export_text(self, wildcards: Any) -> str:
+        name = self.places.root.name if self.places.is_single else Path(wildcards.folder).name
+        return describe_export(self.places.folder(name)) if self._executes else ""
+
+    def compared(self, wildcards: Any) -> list[str]:
+        """The inputs of `compare`."""
+        self._spelt_one_way(wildcards.folder)
+        return self.work.graph.outputs_of(["train", "tasks"])
+
+    def _spelt_one_way(self, folder: str) -> Path:
+        """Two jobs for one file would delete each other's output."""
+        if (first := self._spelling.setdefault(Path(folder).resolve(), folder)) != folder:
+            raise UserError(f"rules name one folder as {first} and as {folder}. Use the first.")
+        return Path(folder)
+
+    def resources(self, rule: str) -> dict[str, _OfJob]:
+        def getter(name: str) -> _OfJob:
+            return lambda wildcards: self._resources(rule, wildcards.run).get(name)
+
+        return {name: getter(name) for name in (*RESOURCE_NAMES, _RUNS)}
+
+    def _resources(self, rule: str, run: str) -> Resources:
+        """Snakemake asks again just before it submits, by when a late run has its plan."""
+        if (plan := self._plan(run)) is None:
+            return {}
+        stage = "sweep" if rule == "trials" else rule
+        if stage in plan.idle or (rule == "sweep" and plan.trial_jobs):
+            return plan.resources["preprocess"] | {
+                "cpus_per_task": 1,
+                "mem_mb": 2048,
+                "runtime": 10,
+            }
+        return plan.resources[rule] | ({} if rule in ("preprocess", "convert") else {_RUNS: 1})
+
+    def _plan(self, name: str) -> Plan | None:
+        if self._is_job:
+            return freezing.submitted_plan(self.places.folder(name))
+        run = self.work.graph.runs[name]
+        return (self._executes and freezing.plan_in_force(run)) or run.plan
+
+    def command(self, rule: str) -> _OfJob:
+        def of_job(wildcards: Any) -> str:
+            job, folder = job_name(rule, wildcards.key), self.places.folder(wildcards.run)
+            if self._is_job:
+                plan = freezing.submitted_plan(folder)
+                code, submission = plan.code, plan.submission
+            else:
+                code = freezing.code_of(self.work)
+                submission = self.work.graph.runs[wildcards.run].submission
+            file = submission / (late_plan.FILE if rule == "plan" else PLAN_FILE)
+            link = self.places.log(rule).replace("{run}", wildcards.run)
+            link = link.replace("{key}", wildcards.key)
+            linking = shlex.join(["ln", "-sf", f"../../{folder.logs.name}/{job}.log", link])
+            return f"{linking}; {leader_command(code, job, file)}"
+
+        return of_job
+
+    def compare_command(self, _: Any) -> str:
+        return leader_command(freezing.code_of(self.work), "compare", self.places.root)
+
+
+def leader_command(code: Code, job: str, file: Path) -> str:
+    module = ["-P", "-m", code.leader, job, str(file)]
+    path = f'PYTHONPATH={shlex.quote(str(code.copy_in))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    # The controlling process handles Ctrl-C and a hang-up, so the job ignores them.
+    return f"trap '' INT HUP USR1; {path} exec {shlex.join([sys.executable, *module])}"
+
+
+def _request(invocation: Invocation) -> Request:
+    """A user's rule, and any of ours that needs a trained model, ask for training."""
+    stages = invocation.targets & {*STAGES} - {"tasks"}
+    needs_all = invocation.has_other_targets or invocation.targets - stages
+    # A rule of the user's that is named beside a study need not want training too.
+    trains = invocation.targets - stages or not stages
+    return Request(
+        goals=frozenset(stages | ({"train"} if trains else set())),
+        on_slurm=invocation.is_on_slurm(),
+        dry_run=not invocation.executes,
+        with_tasks=bool(needs_all),
+        force="train" in invocation.forced,
+    )
+
+
+def _in_conda(config: Config) -> Config:
+    """The ranks run in the rule's environment, unless the config names another."""
+    cluster = config.cluster
+    is_named = cluster.python or cluster.image or cluster.hosts
+    return config if is_named else with_values(config, {"cluster.python": "python3"})

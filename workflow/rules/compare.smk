@@ -1,0 +1,19 @@
+rule compare:
+    """Compare the variants of an experiment, over its seeds."""
+    input:
+        ancient(jobs.compared),
+    output:
+        report("{folder}/comparison.csv", category="Results", labels={"page": "table"}),
+        report("{folder}/report.html", category="Results", labels={"page": "verdict"}),
+        report("{folder}/runs.csv", category="Results", labels={"page": "runs"}),
+    log:
+        "{folder}/logs/compare.log",
+    wildcard_constraints:
+        folder=places.root_pattern,
+    localrule: True
+    conda:
+        "../../envs/environment.yaml"
+    params:
+        command=jobs.compare_command,
+    shell:
+        "{params.command} >{log:q} 2>&1"

@@ -1,0 +1,17 @@
+rule plan:
+    """Plan a run whose model or data an earlier job has made, and fetch what it needs."""
+    input:
+        ancient(jobs.inputs("plan")),
+    output:
+        places.marker("plan"),
+    log:
+        places.log("plan"),
+    localrule: True
+    conda:
+        "../../envs/environment.yaml"
+    resources:
+        mem_mb=2048,
+    params:
+        command=jobs.command("plan"),
+    shell:
+        "{params.command} {output:q} >{log:q} 2>&1"
