@@ -76,6 +76,8 @@ lock: setup
 	$(COMPILE) pyproject.toml --extra dev -c envs/constraints.txt -o envs/requirements.txt
 	$(COMPILE) --group control -c envs/requirements.txt -o envs/control.txt
 	$(COMPILE) --group ranks -c envs/requirements.txt -o envs/ranks-cuda13.txt
+	{ sed '/^      - /d' envs/ranks.yaml; sed 's/.*/      - "&"/' envs/ranks-cuda13.txt; } > envs/ranks.new
+	mv envs/ranks.new envs/ranks.yaml
 	{ grep -vE '^(torch|triton|nvidia|cuda)' envs/requirements.txt; echo 'torch==2.10.*'; } | \
 		$(COMPILE) --group ranks -c - -o envs/ranks-cuda12.8.txt
 	for engine in swift llamafactory verl megatron-lm; do \

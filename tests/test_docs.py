@@ -10,8 +10,9 @@ import typer
 from snakemake.cli import get_argument_parser
 
 from nodewise.cli.app import app
-from nodewise.core.config import loader
 from nodewise.core.config.schema import KEYS, SECTIONS
+from nodewise.core.config.slips import own_key
+from nodewise.workflow.submit.resume import load_experiment
 from tests.support import manual
 from tests.support.needs import CHECKOUT
 
@@ -28,7 +29,10 @@ def _check_command(words, is_whole):
             assert {word for word in rest if word.startswith("--")} <= options
             if is_whole:
                 for setting in command.make_context(name, rest).params.get("sets") or ():
-                    assert setting.partition("=")[0] in {*KEYS, *SECTIONS}
+                    assert own_key(setting.partition("=")[0].removeprefix("matrix.")) in {
+                        *KEYS,
+                        *SECTIONS,
+                    }
         case ["snakemake", *rest] if is_whole:
             get_argument_parser().parse_args(rest)
         case ["make", *targets]:
@@ -53,7 +57,7 @@ def test_configs_load_and_keys_exist(page, tmp_path):
     for block in manual.blocks(page, "yaml"):
         (example := tmp_path / "example.yaml").write_text(block)
         if not block.startswith("task:"):
-            loader.load([base, example])
+            load_experiment([base, example], [])
     named = re.findall(rf"`((?:{'|'.join(SECTIONS)})\.[a-z\d_]+)", manual.prose(page))
     files = (".py", ".json", ".jsonl", ".sh", ".safetensors")
     if page.parent.name != "migrating":

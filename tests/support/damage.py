@@ -66,6 +66,16 @@ def launch_forked(task, cluster, paths, logs, job):
     return None
 
 
+def with_forked_ranks(launch=launch_forked, launch_training=None):
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch.object(signal, "signal"))
+    for module in (train, trial):
+        stack.enter_context(mock.patch.object(module, "launch", launch_training or launch))
+    for module in (stages, damage):
+        stack.enter_context(mock.patch.object(module, "launch_on_local_cpu", launch))
+    return stack
+
+
 def command(values, stop_after=None, goal="train", launch=launch_forked):
     """`nodewise run` without Snakemake and the agents. Returns the plan and its notes."""
 
@@ -76,14 +86,7 @@ def command(values, stop_after=None, goal="train", launch=launch_forked):
         launch(task, cluster, paths, logs, job)
 
     plan = make_plan(runs.config_of(values), {goal}, on_slurm=False)
-    with (
-        mock.patch.object(signal, "signal"),
-        mock.patch.object(train, "launch", stopping),
-        mock.patch.object(trial, "launch", stopping),
-        mock.patch.object(stages, "launch_on_local_cpu", launch),
-        mock.patch.object(damage, "launch_on_local_cpu", launch),
-        contextlib.suppress(JobInterrupted),
-    ):
+    with with_forked_ranks(launch, stopping), contextlib.suppress(JobInterrupted):
         for stage in ("preprocess", "convert", goal):
             if not plan.is_done(stage):
                 getattr(stages, stage)(Job(plan, stage))

@@ -12,7 +12,7 @@ rule compare:
         folder=places.root_pattern,
     localrule: True
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     params:
         command=jobs.compare_command,
     shell:

@@ -7,7 +7,7 @@ rule convert:
     log:
         places.log("convert"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("convert"),
     params:

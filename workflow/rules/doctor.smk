@@ -7,7 +7,7 @@ rule doctor:
     log:
         places.log("doctor"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("doctor"),
     params:

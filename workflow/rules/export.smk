@@ -13,7 +13,7 @@ rule export:
         folder=places.run_folder_pattern,
     localrule: True
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     params:
         text=jobs.export_text,
     shell:

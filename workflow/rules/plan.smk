@@ -8,7 +8,7 @@ rule plan:
         places.log("plan"),
     localrule: True
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         mem_mb=2048,
     params:

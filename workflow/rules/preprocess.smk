@@ -7,7 +7,7 @@ rule preprocess:
     log:
         places.log("preprocess"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("preprocess"),
     params:

@@ -7,7 +7,7 @@ rule scale:
     log:
         places.log("scale"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("scale"),
     params:

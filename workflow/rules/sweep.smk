@@ -7,7 +7,7 @@ rule sweep:
     log:
         places.log("sweep"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("sweep"),
     params:
@@ -25,7 +25,7 @@ rule trials:
     log:
         places.log("trials"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("trials"),
     params:

@@ -7,7 +7,7 @@ rule tasks:
     log:
         places.log("tasks"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("tasks"),
     params:

@@ -7,7 +7,7 @@ rule train:
     log:
         places.log("train"),
     conda:
-        "../../envs/environment.yaml"
+        "../../envs/ranks.yaml"
     resources:
         **jobs.resources("train"),
     params:

@@ -126,7 +126,8 @@ def _lead(name: str, file: Path, output: Path) -> None:
     job = Job(plan, name)
     if ("sweep" if job.stage == "trials" else job.stage) not in plan.idle:
         _work(job)
-    if name == "train":
+    # Otherwise the controlling process sees to it, as Snakemake may count it among its outputs.
+    if name == "train" and not liveness.controller_of(plan.folder):
         write_export_manifest(plan.folder)
     # The output that Snakemake expects is the marker, unless the plan was made after the graph.
     manifest = {"job": name, "run": plan.recorded.name, "submission": plan.submission.name}

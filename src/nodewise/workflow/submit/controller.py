@@ -133,6 +133,9 @@ class Controller:
                 close_abandoned_study(plan)
         # On a full disk, this must not hide the jobs' errors.
         with contextlib.suppress(OSError):
+            for run in self._active:
+                if has_finished(run.submission, "train"):
+                    write_export_manifest(run.member.folder)
             if not self._work.experiment.is_single:
                 self._close_record()
 

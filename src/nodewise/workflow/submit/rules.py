@@ -37,7 +37,8 @@ class Rules:
     given: ClassVar[Work | None] = None
 
     def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
-        self.names: dict[str, str] = {}
+        self._workflow, self.names = workflow, dict[str, str]()
+        self._frozen: dict[str, Plan] = {}
         self.is_module = bool(snakemake_api.module_name(workflow))
         self._files = snakemake_api.command_line_config(workflow)[0]
         self._work, self._experiment = Rules.given, Rules.given and Rules.given.experiment
@@ -104,9 +105,10 @@ class Rules:
     def outdated(self) -> list[str]:
         if self._work is None:
             return []
-        jobs = [str(run.outputs[job]) for run in self.work.runs for job in run.todo]
-        stale = self.work.stale_summaries()
-        return [*jobs, *(file for path in stale for file in self.places.spelt(path))]
+        # Snakemake would not make even a missing summary, if what follows from it exists.
+        markers = (run.outputs[job] for run in self.work.runs for job in run.todo)
+        summaries = (file for at in self.work.stale_summaries() for file in self.places.spelt(at))
+        return [*map(str, filter(Path.exists, markers)), *summaries]
 
     def for_jobs(self) -> Any:
         return self.places.model_dump(mode="json")
@@ -172,15 +174,16 @@ class Rules:
         return Path(folder)
 
     def resources(self, rule: str) -> dict[str, _OfJob]:
-        def getter(name: str) -> _OfJob:
-            return lambda wildcards: self._resources(rule, wildcards.run).get(name)
+        def of_job(wildcards: Any) -> Resources | None:
+            return self._resources(rule, wildcards.run)
 
-        return {name: getter(name) for name in (*RESOURCE_NAMES, _RUNS)}
+        names = (*RESOURCE_NAMES, _RUNS)
+        return {n: snakemake_api.resource_function(self._workflow, n, of_job) for n in names}
 
-    def _resources(self, rule: str, run: str) -> Resources:
+    def _resources(self, rule: str, run: str) -> Resources | None:
         """Snakemake asks again just before it submits, by when a late run has its plan."""
         if (plan := self._plan(run)) is None:
-            return {}
+            return None
         stage = "sweep" if rule == "trials" else rule
         if stage in plan.idle or (rule == "sweep" and plan.trial_jobs):
             return plan.resources["preprocess"] | {
@@ -191,10 +194,13 @@ class Rules:
         return plan.resources[rule] | ({} if rule in ("preprocess", "convert") else {_RUNS: 1})
 
     def _plan(self, name: str) -> Plan | None:
+        if name in self._frozen:
+            return self._frozen[name]
         if self._is_job:
-            return freezing.submitted_plan(self.places.folder(name))
-        run = self.work.graph.runs[name]
-        return (self._executes and freezing.plan_in_force(run)) or run.plan
+            self._frozen[name] = freezing.submitted_plan(self.places.folder(name))
+        elif plan := freezing.plan_in_force(self.work.graph.runs[name]):
+            self._frozen[name] = plan
+        return self._frozen.get(name) or self.work.graph.runs[name].plan
 
     def command(self, rule: str) -> _OfJob:
         def of_job(wildcards: Any) -> str:

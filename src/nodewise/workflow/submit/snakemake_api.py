@@ -99,6 +99,30 @@ def config_files(workflow: Any) -> Iterator[tuple[Path, Any]]:
     return ((Path(file), load_configfile(file)) for file in workflow.configfiles)
 
 
+def resource_function(
+    workflow: Any, name: str, of_job: Callable[[Any], Mapping[str, Any] | None]
+) -> Callable[..., Any]:
+    """`of_job` gives None if it cannot tell yet.
+
+    A resource that a rule names has no default, and ours name each that any job may have.
+    """
+    from snakemake.common.tbdstring import TBDString
+
+    default = workflow.resource_settings._parsed_default_resources.get(name)
+
+    def value(
+        wildcards: Any, input: Any, attempt: int, threads: int, rulename: str, async_run: Any
+    ) -> Any:
+        if (known := of_job(wildcards)) is None:
+            return TBDString() if name == "mem_mb" else None
+        if name in known:
+            return known.get(name)
+        more = {"attempt": attempt, "threads": threads, "rulename": rulename}
+        return default.evaluate(wildcards, input=input, async_run=async_run, **more).value
+
+    return value
+
+
 def frozen_for_jobs(workflow: Any) -> Any:
     """In a job's own Snakemake: what the submitting one left for this module. Else None."""
     files = command_line_config(workflow)[0]
@@ -235,7 +259,7 @@ class Hook:
 
     def limit(self, resource: str, most: int) -> None:
         """Unless `--resources` or an earlier module has."""
-        if self._workflow.global_resources.get(resource) is None:
+        if resource not in dict(self._workflow.global_resources.items()):
             self._workflow.register_resource(resource, most)
 
     def make_local(self, rule: str) -> None:
