@@ -104,7 +104,8 @@ def test_a_finished_experiment_has_nothing_to_do_and_only_what_is_new_is_run(fin
 
 
 def test_a_moved_experiment_trains_nothing_and_names_its_exports_where_they_are(copy):
-    assert own_jobs(work := copy()) == []
+    work = copy()
+    assert own_jobs(work) == []
     execute(work)
     for folder in (run.member.folder for run in work.runs):
         assert read_json(folder.export_manifest)["path"] == str(folder.export)
