@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.release.releases import RELEASES
+from tests.support import runs
 from tests.support.commands import finish, wait_until
+from tests.support.earlier_tokens import with_earlier_tokens
 from tests.support.lab import ON_SLURM, folder_of
 from tests.support.needs import CHECKOUT
 
@@ -30,10 +32,12 @@ def _upgrade(installed):
 def test_a_queued_job_runs_its_frozen_code_after_an_upgrade(release, lab):
     installed = release.unpack(lab.home / f"installed-{release}")
     released = _sources(installed / "src" / "nodewise")
-    values = lab.tiny_run(f"queued-by-{release}", train__steps=3, cluster__nodes=1)
+    values = lab.tiny_run(f"queued-by-{release}", "upgrade", train__steps=3, cluster__nodes=1)
     values["cluster.sbatch_args"] = "--begin=now+1hour"
     run, earlier = folder_of(values).root, len(lab.jobs())
     command = ("env", f"PYTHONPATH={installed / 'src'}", "nodewise", "run", lab.config(values))
+    # The release must find its tokens, or the job that it queues is not the training.
+    with_earlier_tokens(runs.prepare(values | {"cluster.launcher": "local"}))
 
     finish(lab.start(*command, *ON_SLURM, "--detach"))
     try:

@@ -119,12 +119,12 @@ def test_the_best_step_is_evaluated_and_exported_across_a_resume_and_its_loss(pl
 
 def test_a_changed_digit_in_a_validation_makes_no_step_the_best(overfits):
     values = overfits | {"name": "digit", "train.export": "best", "train.keep_checkpoints": 9}
-    folder = runs.train(values | {"train.save_every": 3}, stop_after=5)
+    folder = runs.train(values | {"train.save_every": 2}, stop_after=5)
     run, lines = runs.prepare(values), read_lines(folder.metrics)
 
     write_lines(folder.metrics, [x | {"eval/loss": 0.1} if x["step"] == 4 else x for x in lines])
     task, _, notes = runs.prepare_run(run)
-    assert (task.done, task.validations.best()) == (3, 2)
+    assert (task.done, task.validations.best()) == (2, 2)
     assert "has lost the validation of step 4" in notes[0]
 
     write_lines(folder.metrics, [x for x in lines if x["step"] not in (1, 2)])

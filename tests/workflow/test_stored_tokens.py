@@ -8,7 +8,6 @@ import shutil
 import pytest
 
 from nodewise.analysis.study_records import Study
-from nodewise.core.storage.files import read_json, write_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.preprocessing import selection
 from nodewise.errors import UserError
@@ -17,24 +16,15 @@ from nodewise.workflow.plan.checks import input_warnings
 from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.plan.stored_tokens import sweep_token_warnings
 from tests.support import runs, tiny
-
-
-def _forget_version(file):
-    write_json(file, {k: v for k, v in read_json(file).items() if k != "tokenising"})
-
-
-def _as_earlier(run):
-    for data in (run.train_data, run.valid_data):
-        _forget_version(data.entry / "summary.json")
-        data.entry.rename(data.entry.with_name(data.key))
+from tests.support.earlier_tokens import forget_version, with_earlier_tokens
 
 
 @pytest.fixture(scope="module")
 def begun(common, tmp_path_factory):
     folder = tmp_path_factory.mktemp("begun")
     values = common | {"results_dir": folder, "cache_dir": None}
-    _forget_version(runs.train(values, stop_after=2).state)
-    _as_earlier(make_plan(runs.config_of(values | {"name": "other"}), {"train"}, False).run)
+    forget_version(runs.train(values, stop_after=2).state)
+    with_earlier_tokens(make_plan(runs.config_of(values | {"name": "other"}), {"train"}, False).run)
     return folder
 
 
@@ -98,8 +88,8 @@ def test_rows_that_are_now_refused_stop_only_a_new_run(values, tmp_path, monkeyp
     prepare_run(run)
     folder, donor = RunFolder(run.folder), RunFolder(run.folder.with_name("run"))
     shutil.copytree(donor.checkpoints, folder.checkpoints, dirs_exist_ok=True)
-    _forget_version(folder.state)
-    _as_earlier(run)
+    forget_version(folder.state)
+    with_earlier_tokens(run)
 
     def refuse(*_):
         raise UserError("refused")

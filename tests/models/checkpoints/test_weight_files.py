@@ -232,8 +232,8 @@ def test_megatrons_own_loader_runs_no_code_either(mcore, marker):
     _replace_entry(mcore[0], "_extra_state", [Call(mark, marker)])
     on_ranks(1, _resume, *mcore, "Weights only load failed")
     (mcore[0] / ".metadata").write_bytes(pickle.dumps(Call(mark, marker)))
-    # Megatron's own unpickler refuses it, and torch reports no more than this.
-    on_ranks(1, _resume, *mcore, "metadata is None")
+    # Megatron's own unpickler refuses it.
+    on_ranks(1, _resume, *mcore, r"\.metadata is damaged")
     assert not marker.exists()
 
 
