@@ -3,13 +3,14 @@
 import math
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from nodewise.core.config.schema import changed_results
 from nodewise.core.specs.run import Origin, RunSpec
 from nodewise.core.storage.cache import fingerprint
 from nodewise.core.storage.checked_json import read_with_spare, write_with_spare
+from nodewise.core.storage.checksums import Damaged
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.summary import read_summary
 from nodewise.engines.registry import steps_of_epochs
@@ -50,7 +51,11 @@ def read_state(folder: RunFolder) -> RunState | None:
     stored = read_with_spare(folder.state)
     if stored and stored.get("format_version", 1) > 1:
         raise UserError(f"{folder.state} was written by a later nodewise. Upgrade, or change name.")
-    return RunState.model_validate(stored) if stored else None
+    try:
+        return RunState.model_validate(stored) if stored else None
+    except ValidationError:
+        # The first release's has no checksum.
+        raise Damaged(folder.state, "is damaged. Restore it") from None
 
 
 def training_identity(run: RunSpec) -> dict[str, Any]:
