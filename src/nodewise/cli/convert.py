@@ -11,6 +11,7 @@ from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.megatron.contents import doubts
 from nodewise.models.hf_config import read_architecture
 from nodewise.models.resolve import fetch_assets
+from nodewise.trainer.entrypoints.no_compiler import leave_compiler_out
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 
@@ -44,6 +45,7 @@ def _convert(source: Path, target: Path, model: Path | None, trust_pickle: bool)
 def _import(source: Path, target: Path, trust_pickle: bool) -> None:
     model = read_architecture(source / "config.json")
     silence_warnings()
+    leave_compiler_out()
     with importing_for_good():
         from nodewise.models.checkpoints.huggingface import HuggingFaceWeights
         from nodewise.trainer.export import verified_convert
@@ -57,6 +59,7 @@ def _import(source: Path, target: Path, trust_pickle: bool) -> None:
 def _export(source: Path, assets: Path, target: Path, trust_pickle: bool, is_named: bool) -> None:
     model = read_architecture(assets / "config.json")
     silence_warnings()
+    leave_compiler_out()
     with importing_for_good():
         from nodewise.models.checkpoints.convert import MegatronWeights
         from nodewise.trainer.export import verified_convert

@@ -18,6 +18,7 @@ from nodewise.core import entry_points
 from nodewise.core.garbage_collection import importing_for_good
 from nodewise.core.specs.tasks import Task, TrainTask
 from nodewise.errors import NodewiseError
+from nodewise.trainer.entrypoints.no_compiler import leave_compiler_out
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 
@@ -35,6 +36,8 @@ def main() -> None:
         file = Path(sys.argv[1]) if sys.argv[1:] else box / mailbox.TASK
         task = tasks.validate_json(file.read_bytes())
         kind = "engine" if isinstance(task, TrainTask) and task.handover else task.kind
+        if kind != "engine" and os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+            leave_compiler_out()
         with importing_for_good():
             module = importlib.import_module(f"{entry_points.RANK}.{kind}")
         module.run(task)
