@@ -14,6 +14,8 @@ for variable in ("MLFLOW_TRACKING_URI", "SLURM_JOB_ID"):
     os.environ.pop(variable, None)
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Ranks outnumber the cores. Gloo's thread spins on a lock if, on waking, it displaces the holder.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # The long ones come first, so that short ones are left to even out the workers' ends.
 _ORDER = ("lab", "trainer", "workflow", "release", "models", "analysis")

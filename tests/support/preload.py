@@ -3,6 +3,7 @@
 import importlib
 
 from nodewise.core.garbage_collection import importing_for_good
+from nodewise.trainer.entrypoints.no_compiler import leave_compiler_out
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 _MODULES = (
@@ -15,6 +16,7 @@ _MODULES = (
 )
 
 silence_warnings()
+leave_compiler_out()
 # Otherwise each rank's collector would walk all of this, and so copy every page of it.
 with importing_for_good():
     for module in _MODULES:
