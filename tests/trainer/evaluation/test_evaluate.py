@@ -1,5 +1,7 @@
+import hashlib
 import math
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
@@ -43,8 +45,16 @@ def test_loss_and_answers_equal_transformers_before_and_after_training(keys, val
             AutoModelForCausalLM.from_pretrained(weights),
             read_json(folder.evaluation(name)),
         )
-        loss = reference.mean_loss(model, reference.read_labelled(values["data.valid"])).item()
+        samples = reference.read_labelled(values["data.valid"])
+        loss = reference.mean_loss(model, samples).item()
         assert (found["loss"], found["perplexity"]) == approx((loss, math.exp(loss)), rel=1e-5)
+        each = read_lines(folder.eval / f"{name}.losses.jsonl")
+        alone = [reference.mean_loss(model, [sample]).item() for sample in samples]
+        assert [row["loss"] for row in each] == approx(alone, rel=1e-5)
+        targets = [[int(t) for t in labels[1:] if t >= 0] for _, labels in samples]
+        assert [row["tokens"] for row in each] == list(map(len, targets))
+        hashes = [hashlib.sha256(np.array(t, np.int64).tobytes()).hexdigest() for t in targets]
+        assert [row["targets"] for row in each] == [text[:16] for text in hashes]
         graded = read_lines(folder.eval / f"{name}.samples.jsonl")
         expected = _transformers_answers(model, values["data.valid"], 12)
         assert [row["completion"] for row in graded] == expected

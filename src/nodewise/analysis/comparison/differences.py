@@ -13,6 +13,7 @@ from nodewise.analysis.comparison.intervals import (
     difference_over_samples,
     difference_over_seeds,
 )
+from nodewise.analysis.comparison.results import LOSS
 
 # Results that agree to this share of their size differ only by floating point arithmetic.
 _ROUNDING = 1e-6
@@ -47,7 +48,7 @@ def least_variance(groups: Sequence[Group], metric: str) -> float:
     runs = [run.trained for g in groups for run in g.runs if metric in run.trained.metrics]
     size = min(abs(run.metrics[metric]) for run in runs)
     step = 0.0
-    for scores in (run.samples[metric] for run in runs if metric in run.samples):
+    for scores in (run.samples[metric] for run in runs if metric in run.samples.keys() - {LOSS}):
         levels = np.unique(scores.values[np.isfinite(scores.values)])
         smallest = np.diff(levels).min() if len(levels) > 1 else min(1, abs(levels[0]))
         step = max(step, float(smallest) / len(scores.values))

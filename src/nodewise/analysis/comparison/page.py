@@ -26,7 +26,7 @@ _MOST_CHARTED = 8
 
 def comparison_page(comparison: Comparison, folder: Path) -> str:
     """Its links work from `folder`."""
-    sections = []
+    sections = [_summary_section(comparison)] if len(comparison.stages) > 1 else []
     for number, stage in enumerate(comparison.stages, 1):
         prefix = f"Stage {stage.name}: " if len(comparison.stages) > 1 else ""
         sections.append(_verdict_section(stage, f"verdict{number}", f"{prefix}verdict"))
@@ -35,6 +35,12 @@ def comparison_page(comparison: Comparison, folder: Path) -> str:
         if (rows := tables.gain_rows(stage))[1:]:
             sections.append(_gain_section(rows, f"gain{number}", f"{prefix}gain"))
     return render_page(comparison.record.name, [*sections, _runs_section(comparison, folder)])
+
+
+def _summary_section(comparison: Comparison) -> Section:
+    *earlier, last = (f"Stage {stage.name}: {stage.verdict.text}" for stage in comparison.stages)
+    notes = [*comparison.stages[-1].notes(), *earlier]
+    return Section("summary", "Experiment", last, notes, [], [], [])
 
 
 def _verdict_section(stage: StageComparison, name: str, title: str) -> Section:

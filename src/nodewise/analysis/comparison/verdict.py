@@ -62,25 +62,33 @@ def decide(groups: Sequence[Group], unrepeated_stage: str | None = None) -> Verd
         text = f"One seed cannot tell which variant is best. {_lead(ranking, metric)} {advice}"
         return Verdict("one_seed", text, metric, ranking)
 
-    scores = [{seed: sign * x for seed, x in group.values(metric).items()} for group in tested]
-    left = contenders(scores, least_variance(tested, metric))
-    # Where seeds are missing, a mean may be lucky in its seeds, so pairs decide the order.
-    first = scores[left[0]]
-    behind = [difference_over_seeds(first, each).mean for each in scores]
-    order = sorted(range(len(tested)), key=lambda number: (number not in left, behind[number]))
-    tested = [tested[number] for number in order]
+    tested, left = _test(tested, metric, sign)
     outcome: Outcome = (
-        "within_noise" if len(left) == len(tested) else "shortlist" if left[1:] else "winner"
+        "within_noise" if left == len(tested) else "shortlist" if left > 1 else "winner"
     )
-    sentences = list(_sentences(tested, len(left), metric))
+    sentences = list(_sentences(tested, left, metric))
     if len(tested) < len(groups):
         sentences.append(
             f"This leaves out {len(groups) - len(tested)} of {len(groups)} variants, which have"
             " results for fewer than two seeds."
         )
     untested = [group for group in ranking if len(group.values(metric)) < 2]
-    winners = [] if outcome == "within_noise" else tested[: len(left)]
+    winners = [] if outcome == "within_noise" else tested[:left]
     return Verdict(outcome, " ".join(sentences), metric, [*tested, *untested], winners)
+
+
+def _test(groups: Sequence[Group], metric: str, sign: int) -> tuple[list[Group], int]:
+    """The groups from the best to the worst, and how many of the first may be the best."""
+    scores = [{seed: sign * x for seed, x in group.values(metric).items()} for group in groups]
+    floor = least_variance(groups, metric)
+    left = contenders(scores, floor)
+    # Where seeds are missing, a mean may be lucky in its seeds, so pairs decide the order.
+    behind = [difference_over_seeds(scores[left[0]], each, floor) for each in scores]
+    order = sorted(range(len(groups)), key=lambda number: (number not in left, behind[number].mean))
+    # Quiet variants can make the pooled noise look small, so a sole winner must also beat the
+    # runner-up on the noise of those two alone.
+    count = 2 if len(left) == 1 and behind[order[1]].spans_zero else len(left)
+    return [groups[number] for number in order], count
 
 
 def interval_text(estimate: Estimate, form: str = "+.4f") -> str:

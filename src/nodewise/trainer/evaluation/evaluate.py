@@ -13,7 +13,7 @@ from nodewise.core.specs.run import RewardSpec, RunSpec
 from nodewise.core.storage.files import write_json, write_lines
 from nodewise.data.rewards.graders import references_in
 from nodewise.data.samples import Question, Samples
-from nodewise.trainer.evaluation.loss import loss_rows, mean_loss, sample_losses
+from nodewise.trainer.evaluation.loss import loss_rows, validation_losses
 from nodewise.trainer.model.interface import Model
 from nodewise.trainer.rollout import statistics
 from nodewise.trainer.rollout.build import collecting, generator_for
@@ -41,9 +41,9 @@ class Evaluation(NamedTuple):
 
 def evaluate(model: Model, run: RunSpec) -> Evaluation:
     samples, limit = Samples(run.valid_data.entry), run.config.eval.max_samples
-    totals = sample_losses(model, samples, limit)
-    loss = mean_loss(totals)
-    losses = [] if loss is None else loss_rows(totals, samples)
+    measured = validation_losses(model, samples, limit)
+    loss = measured.mean
+    losses = [] if loss is None else list(loss_rows(measured, samples))
     metrics = {
         "loss": loss,
         "perplexity": None if loss is None else math.exp(min(loss, 700)),

@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,44 +15,47 @@ from nodewise.trainer.model.interface import Model
 from nodewise.trainer.packing import Pack, pack, round_up
 
 
+class Losses(NamedTuple):
+    # None for prompts that have no reference.
+    mean: float | None
+    # Each sample's, summed over its targets.
+    sums: list[float]
+
+
 def validation_loss(model: Model, samples: Samples, limit: int) -> float | None:
-    return mean_loss(sample_losses(model, samples, limit))
+    return validation_losses(model, samples, limit).mean
 
 
-def sample_losses(model: Model, samples: Samples, limit: int) -> torch.Tensor:
-    """A row for each sample, the same on every rank: its summed loss, and its target count."""
+def validation_losses(model: Model, samples: Samples, limit: int) -> Losses:
+    """The same on every rank."""
     count = min(limit, len(samples))
     mine = range(model.data_rank, count, model.layout.data)
-    totals = torch.zeros(count, 2, dtype=torch.float64, device=model.device)
+    # The mean has sums of its own, as another order of adding would change its last digit.
+    totals, sums = (torch.zeros(n, dtype=torch.float64, device=model.device) for n in (2, count))
     for numbers in itertools.batched(mine, model.layout.micro_batch_size):
         group = [samples[number] for number in numbers]
         size = round_up(sum(len(sample.inputs) for sample in group), model.token_multiple)
         log_probs = _log_probs(model, pack(group, size).to(model.device))
         if log_probs is not None and model.is_reporting_rank:
+            totals[0] -= log_probs.sum(dtype=torch.float64)
+            totals[1] += len(log_probs)
             parts = log_probs.split([len(_targets(sample)) for sample in group])
             for number, part in zip(numbers, parts, strict=True):
-                totals[number, 0] -= part.sum(dtype=torch.float64)
-                totals[number, 1] += len(part)
+                sums[number] -= part.sum(dtype=torch.float64)
     dist.all_reduce(totals)
-    return totals.cpu()
+    dist.all_reduce(sums)
+    return Losses(float(totals[0] / totals[1]) if totals[1] else None, sums.tolist())
 
 
-def mean_loss(totals: torch.Tensor) -> float | None:
-    """None for prompts that have no reference."""
-    loss, tokens = totals.sum(dim=0).tolist()
-    return loss / tokens if tokens else None
-
-
-def loss_rows(totals: torch.Tensor, samples: Samples) -> list[dict[str, Any]]:
+def loss_rows(losses: Losses, samples: Samples) -> Iterator[dict[str, Any]]:
     """`targets` is a hash, which shows whether two runs were scored on the same tokens."""
-    return [
-        {
-            "loss": loss / tokens if tokens else None,
-            "tokens": int(tokens),
-            "targets": hashlib.sha256(_targets(samples[number]).tobytes()).hexdigest()[:16],
+    for number, total in enumerate(losses.sums):
+        targets = _targets(samples[number])
+        yield {
+            "loss": total / len(targets) if len(targets) else None,
+            "tokens": len(targets),
+            "targets": hashlib.sha256(targets.tobytes()).hexdigest()[:16],
         }
-        for number, (loss, tokens) in enumerate(totals.tolist())
-    ]
 
 
 def _targets(sample: Sample) -> NDArray[np.int64]:
