@@ -105,7 +105,10 @@ def _seed_chart(groups: list[Group], metric: str | None) -> Iterator[charts.Char
 
 
 def _curves(groups: list[Group]) -> Iterator[charts.Chart]:
-    titles = {k: t for group in groups for run in group.runs for k, t in run.method.metrics.items()}
+    titles: dict[str, str] = {}
+    for method in dict.fromkeys(run.method for group in groups for run in group.runs):
+        deciding = method.validation_metric[0]
+        titles |= {f"eval/{deciding}": f"Validation {deciding}", **method.metrics}
     steps = {group.label: _mean_steps(group, list(titles)) for group in groups}
     for key, title in titles.items():
         yield from charts.curves(f"{title}, mean over seeds", key, steps)
