@@ -111,6 +111,6 @@ def _seeds(member: Member) -> dict[str, Any]:
 
 def _lineage(member: Member, members: Mapping[str, Member]) -> Iterator[Member]:
     """From the first stage's run to this one."""
-    if member.parent in members:
+    if member.parent and member.parent in members:
         yield from _lineage(members[member.parent], members)
     yield member

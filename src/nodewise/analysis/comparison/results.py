@@ -121,14 +121,14 @@ def _sample_scores(
     # A prompt is stored in its model's chat template, so the reference says better what was asked.
     asked = [a.get("prompt") if a.get("reference") is None else a["reference"] for a in answers]
     tokens, ones = [row["tokens"] for row in losses], [1] * len(answers)
-    found = {
+    found: dict[str, tuple[list[Any], list[int], list[Any]]] = {
         LOSS: ([row.get("loss") for row in losses], tokens, [row.get("targets") for row in losses]),
         ACCURACY: ([bool(row.get("correct")) for row in answers], ones, asked),
         REWARD: ([row.get("reward") for row in answers], ones, asked),
     }
     for metric, (given, counts, content) in found.items():
-        values = np.array([v if isinstance(v, int | float) else math.nan for v in given], float)
-        weights, scored = np.array(counts, float), np.isfinite(values)
+        values = np.array([float(v) if isinstance(v, int | float) else math.nan for v in given])
+        weights, scored = np.array(counts, np.float64), np.isfinite(values)
         if metric in metrics and weights[scored].sum() > 0:
             mean = np.average(values[scored], weights=weights[scored])
             if math.isclose(mean, metrics[metric], rel_tol=1e-9, abs_tol=1e-12):
