@@ -26,7 +26,7 @@ _MOST_CHARTED = 8
 
 def comparison_page(comparison: Comparison, folder: Path) -> str:
     """Its links work from `folder`."""
-    sections = []
+    sections = [_summary_section(comparison)] if len(comparison.stages) > 1 else []
     for number, stage in enumerate(comparison.stages, 1):
         prefix = f"Stage {stage.name}: " if len(comparison.stages) > 1 else ""
         sections.append(_verdict_section(stage, f"verdict{number}", f"{prefix}verdict"))
@@ -35,6 +35,12 @@ def comparison_page(comparison: Comparison, folder: Path) -> str:
         if (rows := tables.gain_rows(stage))[1:]:
             sections.append(_gain_section(rows, f"gain{number}", f"{prefix}gain"))
     return render_page(comparison.record.name, [*sections, _runs_section(comparison, folder)])
+
+
+def _summary_section(comparison: Comparison) -> Section:
+    *earlier, last = (f"Stage {stage.name}: {stage.verdict.text}" for stage in comparison.stages)
+    notes = [*comparison.stages[-1].notes(), *earlier]
+    return Section("summary", "Experiment", last, notes, [], [], [])
 
 
 def _verdict_section(stage: StageComparison, name: str, title: str) -> Section:
@@ -99,7 +105,10 @@ def _seed_chart(groups: list[Group], metric: str | None) -> Iterator[charts.Char
 
 
 def _curves(groups: list[Group]) -> Iterator[charts.Chart]:
-    titles = {k: t for group in groups for run in group.runs for k, t in run.method.metrics.items()}
+    titles: dict[str, str] = {}
+    for method in dict.fromkeys(run.method for group in groups for run in group.runs):
+        deciding = method.validation_metric[0]
+        titles |= {f"eval/{deciding}": f"Validation {deciding}", **method.metrics}
     steps = {group.label: _mean_steps(group, list(titles)) for group in groups}
     for key, title in titles.items():
         yield from charts.curves(f"{title}, mean over seeds", key, steps)
