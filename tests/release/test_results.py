@@ -280,5 +280,7 @@ def test_half_a_sweep_is_continued(left, monkeypatch):
         _assert_same_steps(run / trials / number, twin / trials / number)
     best = Path("sweep", "best.yaml")
     assert (run / best).read_text().split("\n")[1:] == (twin / best).read_text().split("\n")[1:]
-    for name, (same,) in zip(("sweep sweep", "trial 0", "trial 1"), tracked, strict=True):
-        assert left.in_mlflow(name) == {same: ("FINISHED", ALL_STEPS * name.startswith("trial"))}
+    # The release's runs go on, and its trials are now named by what differs.
+    names = ["sweep sweep", *(f"lr={float(rate):.3g}" for *_, rate in _trials(run)[:2])]
+    for name, (same,) in zip(names, tracked, strict=True):
+        assert left.in_mlflow(name) == {same: ("FINISHED", ALL_STEPS * name.startswith("lr"))}

@@ -46,9 +46,9 @@ def test_runs_and_sweeps_go_on_after_a_move(values, tmp_path, monkeypatch):
     for steps in ([1, 2, 3, 4, 5], [1, 3, 4, 5]):
         client = MlflowClient(f"sqlite:///{database}")
         found = sorted(client.search_runs(["1"]), key=lambda run: run.info.run_name)
-        assert [run.info.run_name for run in found] == ["run", "run sweep", "trial 0", "trial 1"]
+        assert [run.info.run_name for run in found] == ["lr=0.001", "lr=0.002", "run", "run sweep"]
         assert all(run.info.artifact_uri.startswith(database.parent.as_uri()) for run in found)
-        history = client.get_metric_history(found[0].info.run_id, "train/loss")
+        history = client.get_metric_history(found[2].info.run_id, "train/loss")
         assert sorted(metric.step for metric in history) == steps
         if 2 in steps:
             database.write_bytes(b"no database" * 999)

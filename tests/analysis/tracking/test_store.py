@@ -9,65 +9,14 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
-from nodewise.analysis.study_records import Study, Trial
 from nodewise.analysis.tracking import mlflow_client, repair, sqlite_store
 from nodewise.analysis.tracking.follower import send_unsent
-from nodewise.analysis.tracking.sent import SentLog, TrackingStore, default_uri
+from nodewise.analysis.tracking.sent import SentLog
 from nodewise.cli import ui
-from nodewise.core.storage.files import write_json, write_lines, write_text
+from nodewise.core.storage.files import write_text
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError
-
-
-@pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
-    mlflow_client.create_database(path := tmp_path_factory.mktemp("empty") / "mlflow.db")
-    return path
-
-
-@pytest.fixture
-def results(tmp_path, empty_database, monkeypatch):
-    # MLflow takes seconds to make its tables.
-    monkeypatch.setattr(repair, "create_database", lambda to: shutil.copyfile(empty_database, to))
-    return tmp_path / "results"
-
-
-def _store(results, experiment="nodewise"):
-    return TrackingStore(default_uri(results), experiment)
-
-
-def _steps(folder, losses, time=1.0):
-    lines = [{"step": step, "time": time + step, "train/loss": x} for step, x in losses.items()]
-    write_lines(folder.metrics, lines)
-
-
-def _made(root, run_id, losses, experiment="nodewise", uri="null", status="finished"):
-    folder = RunFolder(root)
-    tracking = f"tracking: {{uri: {uri}, experiment: {experiment}}}"
-    write_text(folder.config, f"name: {root.name}\nresults_dir: {root.parent}\n{tracking}\n")
-    write_json(folder.state, {"id": run_id, "status": status, "steps": 9})
-    write_text(folder.report, run_id)
-    _steps(folder, losses)
-    return folder
-
-
-def _with_sweep(folder):
-    Study(id="s", identity="", objectives=["throughput"], status="finished").save(folder.sweep)
-    shutil.copyfile(folder.config, folder.sweep.config)
-    (trial := Trial(number=0, point={"seed": 1}, state="COMPLETE")).save(folder.sweep)
-    _steps(trial.run_folder(folder.sweep), {1: 7.0})
-    return folder
-
-
-def _held(store):
-    """Each run's name and losses, by its MLflow id."""
-    client = MlflowClient(store.uri)
-    found = client.search_runs([client.get_experiment_by_name(store.experiment).experiment_id])
-    history = [client.get_metric_history(run.info.run_id, "train/loss") for run in found]
-    return {
-        run.info.run_id: (run.info.run_name, sorted((m.step, m.value) for m in metrics))
-        for run, metrics in zip(found, history, strict=True)
-    }
+from tests.analysis.tracking.made_folders import losses_in, made, store_in, with_sweep, write_steps
 
 
 def _zero_the_metrics(path):
@@ -100,12 +49,12 @@ _DAMAGE = {
     ],
 )
 def test_a_corrupt_or_deleted_store_is_rebuilt_from_every_run_folder(how, results, capsys):
-    store, other = _store(results), _store(results, "other")
-    a = _with_sweep(_made(results / "a", "a2", {1: 3.0, 2: 2.0}))
-    _made(a.earlier / "1", "a1", {1: 5.0})
-    b = _made(results / "b", "b", {4: 1.0}, "other")
-    _made(results / "not-here", "n", {1: 1.0}, uri="'sqlite:///elsewhere.db'")
-    _made(results / "broken", "x", {1: 1.0}).state.write_bytes(bytes(9))
+    store, other = store_in(results), store_in(results, "other")
+    a = with_sweep(made(results / "a", "a2", {1: 3.0, 2: 2.0}))
+    made(a.earlier / "1", "a1", {1: 5.0})
+    b = made(results / "b", "b", {4: 1.0}, "other")
+    made(results / "not-here", "n", {1: 1.0}, uri="'sqlite:///elsewhere.db'")
+    made(results / "broken", "x", {1: 1.0}).state.write_bytes(bytes(9))
     send_unsent(a, store)
     send_unsent(b, other)
     assert capsys.readouterr().out == ""
@@ -115,34 +64,34 @@ def test_a_corrupt_or_deleted_store_is_rebuilt_from_every_run_folder(how, result
     send_unsent(b, other)
     assert "is rebuilt from the run folders" in capsys.readouterr().out
     assert [path.read_bytes() for path in results.glob("mlflow.db.damaged-*")] == old
-    assert [*_held(other).values()] == [("b", [(4, 1.0)])]
-    assert sorted(_held(store).values()) == [
-        *(("a", [(1, 3.0), (2, 2.0)]), ("a", [(1, 5.0)]), ("a sweep", []), ("trial 0", [(1, 7.0)]))
+    assert [*losses_in(other).values()] == [("b", [(4, 1.0)])]
+    assert sorted(losses_in(store).values()) == [
+        *(("a", [(1, 3.0), (2, 2.0)]), ("a", [(1, 5.0)]), ("a sweep", []), ("seed=1", [(1, 7.0)]))
     ]
     assert SentLog(a, store).unsent() == []
     assert not store.sqlite.needs_repair()
 
 
 def test_a_rebuild_that_was_cut_short_is_finished_by_the_next_command(results, monkeypatch):
-    a, _ = (_made(results / name, name, {1: 1.0}) for name in "ab")
+    a, _ = (made(results / name, name, {1: 1.0}) for name in "ab")
     send_all = mlflow_client.MlflowSender.send_all
 
-    def die_after_one(sender, folder):
-        send_all(sender, folder)
+    def die_after_one(sender, folders):
+        send_all(sender, folders)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(mlflow_client.MlflowSender, "send_all", die_after_one)
-        send_unsent(a, _store(results))
-    send_unsent(a, _store(results))
-    assert len(_held(_store(results))) == 2
+        send_unsent(a, store_in(results))
+    send_unsent(a, store_in(results))
+    assert len(losses_in(store_in(results))) == 2
 
 
 def test_a_locked_or_unreachable_store_is_left_alone(results, tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite_store, "_WAIT_S", 0.01)
-    folder, store = _made(results / "a", "a", {1: 1.0}), _store(disk := tmp_path / "disk")
+    folder, store = made(results / "a", "a", {1: 1.0}), store_in(disk := tmp_path / "disk")
     send_unsent(folder, store)
-    before = _held(store)
+    before = losses_in(store)
     with contextlib.closing(sqlite3.connect(store.database)) as writer:
         writer.execute("BEGIN EXCLUSIVE")
         with pytest.raises(sqlite3.OperationalError, match="locked"):
@@ -152,51 +101,51 @@ def test_a_locked_or_unreachable_store_is_left_alone(results, tmp_path, monkeypa
     with pytest.raises(NodewiseError, match="If its disk is not mounted"):
         send_unsent(folder, store)
     (tmp_path / "unmounted").rename(disk)
-    assert (_held(store), [*disk.glob("*damaged*")]) == (before, [])
+    assert (losses_in(store), [*disk.glob("*damaged*")]) == (before, [])
 
 
 @pytest.mark.parametrize("is_released", [False, True])
 def test_a_copy_gets_runs_of_its_own_and_a_renamed_run_does_not(is_released, results):
-    a, store = _with_sweep(_made(results / "a", "a", {1: 3.0})), _store(results)
+    a, store = with_sweep(made(results / "a", "a", {1: 3.0})), store_in(results)
     send_unsent(a, store)
-    before = _held(store)
+    before = losses_in(store)
     if is_released:
         shutil.rmtree(a.work / "tracking")
         for run_id in before:
             MlflowClient(store.uri).delete_tag(run_id, "nodewise.folder")
     b = RunFolder(shutil.copytree(a.root, results / "b"))
-    _steps(b, {1: 3.0, 2: 2.5})
+    write_steps(b, {1: 3.0, 2: 2.5})
     for folder in (b, a, b):
         send_unsent(folder, store)
-    both = _held(store)
+    both = losses_in(store)
     own = sorted(both[run_id] for run_id in both.keys() - before.keys())
-    assert own == [("b", [(1, 3.0), (2, 2.5)]), ("b sweep", []), ("trial 0", [(1, 7.0)])]
+    assert own == [("b", [(1, 3.0), (2, 2.5)]), ("b sweep", []), ("seed=1", [(1, 7.0)])]
     assert both.items() >= before.items()
 
     shutil.rmtree(a.work / "tracking")
-    _steps(c := RunFolder(a.root.rename(results / "c")), {1: 3.0, 2: 1.0})
+    write_steps(c := RunFolder(a.root.rename(results / "c")), {1: 3.0, 2: 1.0})
     send_unsent(c, store)
-    after = _held(store)
+    after = losses_in(store)
     assert after.keys() == both.keys()
     assert ("c", [(1, 3.0), (2, 1.0)]) in [after[run_id] for run_id in before]
 
 
 @pytest.mark.parametrize("how", ["moved", "copied", "moved from a shared store"])
 def test_a_moved_results_folder_keeps_its_runs_and_their_artifacts(how, results, tmp_path):
-    store = _store(tmp_path / "shared" if "shared" in how else results)
+    store = store_in(tmp_path / "shared" if "shared" in how else results)
     for name in "ab":
-        send_unsent(_made(results / name, name, {1: 3.0}), store)
-    before, new = _held(store), tmp_path / "it's new"
+        send_unsent(made(results / name, name, {1: 3.0}), store)
+    before, new = losses_in(store), tmp_path / "it's new"
     (shutil.copytree if how == "copied" else shutil.move)(results, new)
     # MLflow remembers a run's artifact folder for as long as a process lives.
     _artifact_repos_cache.clear()
-    store = store if "shared" in how else _store(new)
-    _steps(a := RunFolder(new / "a"), {1: 3.0, 2: 2.0})
+    store = store if "shared" in how else store_in(new)
+    write_steps(a := RunFolder(new / "a"), {1: 3.0, 2: 2.0})
     write_text(a.report, "later")
     send_unsent(a, store)
-    send_unsent(_made(new / "c", "c", {}), store)
+    send_unsent(made(new / "c", "c", {}), store)
 
-    after, client = _held(store), MlflowClient(store.uri)
+    after, client = losses_in(store), MlflowClient(store.uri)
     assert sorted(after[run_id] for run_id in before) == [
         ("a", [(1, 3.0), (2, 2.0)]),
         ("b", [(1, 3.0)]),
@@ -211,32 +160,34 @@ def test_a_moved_results_folder_keeps_its_runs_and_their_artifacts(how, results,
 def test_the_ui_repairs_a_moved_store_though_its_config_names_no_run(
     results, tmp_path, monkeypatch
 ):
-    send_unsent(_made(results / "a", "a", {1: 3.0}), _store(results))
-    ((run_id, _),) = _held(_store(results)).items()
+    send_unsent(made(results / "a", "a", {1: 3.0}), store_in(results))
+    ((run_id, _),) = losses_in(store_in(results)).items()
     new, served = results.rename(tmp_path / "new"), []
     monkeypatch.setattr(ui.os, "execve", lambda _, command, env: served.extend(command))
     ui.serve([], [f"results_dir={new}"], 5000)
-    assert _store(new).uri in served
-    assert MlflowClient(_store(new).uri).get_run(run_id).info.artifact_uri.startswith(new.as_uri())
+    assert store_in(new).uri in served
+    assert (
+        MlflowClient(store_in(new).uri).get_run(run_id).info.artifact_uri.startswith(new.as_uri())
+    )
     assert [path.name for path in new.glob("*/.nodewise")] == [".nodewise"]
 
 
 def test_a_run_that_comes_back_from_earlier_continues_its_own(results):
-    folder, store = _made(results / "a", "first", {1: 3.0}, status="running"), _store(results)
+    folder, store = made(results / "a", "first", {1: 3.0}, status="running"), store_in(results)
     send_unsent(folder, store)
-    ((first, _),) = _held(store).items()
+    ((first, _),) = losses_in(store).items()
     (aside := RunFolder(folder.earlier / "1")).root.mkdir(parents=True)
     folder.train.rename(aside.train)
     folder.config.rename(aside.config)
     # This one took over another's checkpoint, and so begins after step 0.
-    send_unsent(_made(folder.root, "second", {6: 2.0, 7: 1.0}), store)
+    send_unsent(made(folder.root, "second", {6: 2.0, 7: 1.0}), store)
     assert MlflowClient(store.uri).get_run(first).info.status == "KILLED"
 
     shutil.rmtree(folder.train)
     aside.train.rename(folder.train)
-    _steps(folder, {1: 3.0, 2: 2.5})
+    write_steps(folder, {1: 3.0, 2: 2.5})
     send_unsent(folder, store)
-    held = _held(store)
+    held = losses_in(store)
     assert held.pop(first) == ("a", [(1, 3.0), (2, 2.5)])
     assert [*held.values()] == [("a", [(6, 2.0), (7, 1.0)])]
     assert MlflowClient(store.uri).get_run(first).info.status == "RUNNING"
@@ -244,13 +195,13 @@ def test_a_run_that_comes_back_from_earlier_continues_its_own(results):
 
 @pytest.mark.parametrize("redone", [{3: 2.1, 4: 1.9}, {3: 2.1, 4: 1.9, 5: 1.0}])
 def test_steps_that_a_rollback_redid_have_their_new_values_once(redone, results):
-    kept, store = {1: 3.0, 2: 2.5}, _store(results)
-    folder = _made(results / "a", "a", kept | {3: 2.2, 4: 90.0}, status="running")
+    kept, store = {1: 3.0, 2: 2.5}, store_in(results)
+    folder = made(results / "a", "a", kept | {3: 2.2, 4: 90.0}, status="running")
     send_unsent(folder, store)
     for losses in (kept, kept | redone):
-        _steps(folder, losses, time=50)
+        write_steps(folder, losses, time=50)
         send_unsent(folder, store)
-    ((run_id, (_, held)),) = _held(store).items()
+    ((run_id, (_, held)),) = losses_in(store).items()
     assert held == [*(kept | redone).items()]
     assert MlflowClient(store.uri).get_run(run_id).data.metrics["train/loss"] == held[-1][1]
     assert SentLog(folder, store).unsent() == []

@@ -1,7 +1,7 @@
 """Keeps MLflow up to date from a process of its own, so that no fault of the store stops a run.
 
-`python -m nodewise.analysis.tracking.follower RUN_FOLDER EXPERIMENT` sends until its input closes,
-which also happens when its parent is killed, and then sends once more.
+`python -m nodewise.analysis.tracking.follower FOLDER MLFLOW_EXPERIMENT` sends a run or experiment
+until its input closes, which also happens when its parent is killed, and then sends once more.
 """
 
 import contextlib
@@ -14,7 +14,9 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from nodewise.analysis.tracking.sent import NO_TELEMETRY, SentLog, TrackingStore
+from nodewise.analysis.tracking.backlog import Backlog
+from nodewise.analysis.tracking.experiments import outer_results, with_relatives
+from nodewise.analysis.tracking.sent import NO_TELEMETRY, TrackingStore
 from nodewise.core.garbage_collection import collect_rarely
 from nodewise.core.storage.lock import locked
 from nodewise.core.storage.run_folder import RunFolder
@@ -65,47 +67,53 @@ def _not_up_to_date(why: str, store: TrackingStore) -> str:
 
 def sync_to_mlflow(folder: RunFolder, store: TrackingStore) -> None:
     try:
-        if _has_work(folder, store, checks=True):
+        if Backlog(folder, store).unsent() or _needs_repair(store):
             with syncing_to_mlflow(folder, store):
                 pass
     except OSError as error:
         print(_not_up_to_date(str(error), store), file=sys.stderr)
 
 
-def _has_work(folder: RunFolder, store: TrackingStore, checks: bool) -> bool:
-    if SentLog(folder, store).unsent():
-        return True
-    return checks and store.sqlite is not None and store.sqlite.needs_repair()
+def _needs_repair(store: TrackingStore) -> bool:
+    return store.sqlite is not None and store.sqlite.needs_repair()
 
 
-def send_unsent(folder: RunFolder, store: TrackingStore, checks: bool = True) -> None:
+def send_unsent(folder: RunFolder, store: TrackingStore) -> None:
+    send_backlog(Backlog(folder, store), checks=True)
+
+
+def send_backlog(backlog: Backlog, checks: bool) -> None:
     """`checks` has an SQLite store read through for damage, which is too slow for every poll."""
-    if not _has_work(folder, store, checks):
+    folder, store, unsent = backlog.folder, backlog.store, backlog.unsent()
+    if not (unsent or (checks and _needs_repair(store))):
         return
     from nodewise.analysis.tracking.mlflow_client import MlflowSender
     from nodewise.analysis.tracking.repair import repair
 
     # Runs share a store, and two that create an SQLite file at once leave it broken.
-    with locked(folder.root.parent / ".mlflow.lock", "the MLflow store", wait=True):
+    lock = outer_results(folder.root.parent) / ".mlflow.lock"
+    with locked(lock, "the MLflow store", wait=True):
         database = store.sqlite
         if database and (checks or database.is_missing()):
             repair(folder, store, database)
         try:
-            MlflowSender(store).send_all(folder)
+            MlflowSender(store).send_all(unsent)
         except Exception:
             if not (database and database.is_corrupt()):
                 raise
             repair(folder, store, database)
-            MlflowSender(store).send_all(folder)
+            MlflowSender(store).send_all(with_relatives(folder))
 
 
 def main(folder: RunFolder, store: TrackingStore) -> int:
     logging.disable(logging.INFO)
-    last_error, checks = "", True
+    backlog, last_error, checks = Backlog(folder, store), "", True
     while True:
         closed = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
+        if closed:
+            backlog.forget()
         try:
-            send_unsent(folder, store, checks)
+            send_backlog(backlog, checks)
             last_error, checks = "", False
         except Exception as error:
             if last_error != type(error).__name__:

@@ -1,25 +1,30 @@
 """Sends runs to MLflow. Sending one twice changes nothing."""
 
 import itertools
+import json
 import math
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from nodewise.analysis.tracking.records import TrackedRun, tracked_runs
+from nodewise.analysis.tracking.comparison_metrics import PREFIX, comparison_metrics
+from nodewise.analysis.tracking.data_sets import DataSet
+from nodewise.analysis.tracking.device_use import use_in_step
+from nodewise.analysis.tracking.experiments import Membership
+from nodewise.analysis.tracking.logged_models import send_models
+from nodewise.analysis.tracking.run_finder import RunFinder
 from nodewise.analysis.tracking.sent import NO_POOL, Sent, SentLog, TrackingStore
-from nodewise.analysis.tracking.sqlite_store import ID_TAG
+from nodewise.analysis.tracking.tracked_run import TrackedRun
 from nodewise.core.storage.files import lines_after, read_lines
 from nodewise.core.storage.run_folder import RunFolder
 
-_FOLDER_TAG, _PARENT_TAG = "nodewise.folder", "mlflow.parentRunId"
 _REDONE_TAG, _LOSS = "nodewise.redone_from_step", "train/loss"
 # Marks the experiment as model training; the UI otherwise opens on its pages for LLM traces.
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}
@@ -32,6 +37,11 @@ def create_database(path: Path) -> None:
     _client(f"sqlite:///{path}").search_experiments()
 
 
+def experiment_id(store: TrackingStore) -> str | None:
+    found = _client(store.uri).get_experiment_by_name(store.experiment)
+    return found.experiment_id if found else None
+
+
 def _client(uri: str) -> MlflowClient:
     if uri.startswith("sqlite:"):
         os.environ.update(NO_POOL)
@@ -41,29 +51,37 @@ def _client(uri: str) -> MlflowClient:
 class MlflowSender:
     def __init__(self, store: TrackingStore) -> None:
         self._store, self._client = store, _client(store.uri)
-        self._beside = store.database.parent if store.database else None
         found = self._client.get_experiment_by_name(store.experiment)
         # Left alone, MLflow would put artifacts under whatever folder it was started in.
         artifacts = store.sqlite.artifacts.as_uri() if store.sqlite else None
-        self._experiment: str = (
+        experiment = (
             found.experiment_id
             if found
             else self._client.create_experiment(store.experiment, artifacts, _TRAINING)
         )
+        self._finder = RunFinder(self._client, store, experiment)
 
-    def send_all(self, folder: RunFolder) -> None:
-        sent_log = SentLog(folder, self._store)
-        for tracked in sent_log.unsent():
-            self._send(tracked, sent_log)
+    def send_all(self, folders: Iterable[tuple[RunFolder, Membership | None]]) -> None:
+        """An experiment must come before its members."""
+        parents: dict[str, Sent] = {}
+        for folder, membership in folders:
+            if membership and membership.parent not in parents:
+                # The experiment's record has changed since it was read. The next look sends this.
+                continue
+            sent_log = SentLog(folder, self._store)
+            above = parents[membership.parent].run_id if membership else None
+            for tracked in sent_log.unsent(membership):
+                self._send(tracked, sent_log, above)
+            parents = parents if membership else sent_log.sent
 
-    def _send(self, tracked: TrackedRun, sent_log: SentLog) -> None:
-        stamp, run = tracked.stamp, self._run_of(tracked, sent_log)
+    def _send(self, tracked: TrackedRun, sent_log: SentLog, above: str | None) -> None:
+        stamp, run = tracked.stamp, self._finder.run_of(tracked, sent_log, above)
         sent, is_live = sent_log.sent[tracked.id], run.info.lifecycle_stage == "active"
         steps = self._new_steps(run, tracked, sent)
         if stamp != sent.stamp and is_live:
             self._send_texts(run, tracked)
         for lines in itertools.batched(steps, _STEPS_AT_ONCE):
-            values = [m for line in lines for m in _metrics(line, line["step"], line["time"])]
+            values = [m for s in lines for m in _metrics(s | use_in_step(s), s["step"], s["time"])]
             sent.is_sending = True
             sent_log.save()
             if is_live:
@@ -72,58 +90,9 @@ class MlflowSender:
             sent_log.save()
         if stamp != sent.stamp and is_live:
             self._send_outcome(run, tracked)
+            self._send_lineage(run, tracked, sent, sent_log.folder)
         sent.stamp, sent.is_sending = stamp, False
         sent_log.save()
-
-    def _run_of(self, tracked: TrackedRun, sent_log: SentLog) -> Run:
-        """A copied folder has its original's ids, so an MLflow run also names its folder."""
-        folder, sent = sent_log.folder, sent_log.sent.get(tracked.id)
-        parent = sent_log.sent[tracked.parent].run_id if tracked.parent else None
-        known = self._known_runs(tracked, sent)
-        if parent:
-            known = [run for run in known if run.data.tags.get(_PARENT_TAG) == parent]
-        own = [run for run in known if parent or _is_same(self._home_of(run, folder), folder)]
-        # A run whose folder no longer holds it was moved here.
-        own = own or [run for run in known if not _holds(self._home_of(run, folder), tracked)]
-        own.sort(key=lambda run: run.info.run_name != tracked.name)
-        home = folder.root.name if folder.root.parent == self._beside else str(folder.root)
-        if not own:
-            tags = {ID_TAG: tracked.id, _FOLDER_TAG: home} | (
-                {_PARENT_TAG: parent} if parent else {}
-            )
-            own = [self._client.create_run(self._experiment, tags=tags, run_name=tracked.name)]
-        run, before = own[0], self._home_of(own[0], folder)
-        if run.data.tags.get(_FOLDER_TAG) != home and run.info.lifecycle_stage == "active":
-            self._client.set_tag(run.info.run_id, _FOLDER_TAG, home)
-            if before.root.name != folder.root.name:
-                self._client.update_run(run.info.run_id, name=tracked.name)
-        if not (sent and (sent.run_id, sent.folder) == (run.info.run_id, str(folder.root))):
-            sent_log.sent[tracked.id] = Sent(
-                run_id=run.info.run_id, is_sending=bool(known), folder=str(folder.root)
-            )
-            sent_log.save()
-        return run
-
-    def _known_runs(self, tracked: TrackedRun, sent: Sent | None) -> list[Run]:
-        if sent:
-            try:
-                return [self._client.get_run(sent.run_id)]
-            except MlflowException as error:
-                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                    raise
-        # The run may exist though the sent log was lost, or never written.
-        wanted = f"tags.`{ID_TAG}` = '{tracked.id}'"
-        return list(self._client.search_runs([self._experiment], wanted, ViewType.ALL))
-
-    def _home_of(self, run: Run, asking: RunFolder) -> RunFolder:
-        """A folder beside the SQLite file is known by its name alone, as the two move together."""
-        if home := run.data.tags.get(_FOLDER_TAG):
-            return RunFolder((self._beside or Path()) / home)
-        # The first release set no such tag.
-        results, params = asking.root.parent, run.data.params
-        if results != self._beside:
-            results = Path(params.get("results_dir", results))
-        return RunFolder(results / params.get("name", asking.root.name))
 
     def _new_steps(self, run: Run, tracked: TrackedRun, sent: Sent) -> list[dict[str, Any]]:
         if tracked.steps is None:
@@ -159,17 +128,21 @@ class MlflowSender:
     def _send_texts(self, run: Run, tracked: TrackedRun) -> None:
         """A parameter cannot change, so a value that a resumed run has changed becomes a tag."""
         parameters, known = _texts(tracked.parameters()), run.data.params
-        changed = {f"now.{k}": v for k, v in parameters.items() if known.get(k, v) != v}
+        now = {key: run.data.tags.get(f"now.{key}", value) for key, value in known.items()}
+        changed = {f"now.{k}": v for k, v in parameters.items() if now.get(k, v) != v}
         new = [Param(key, value) for key, value in parameters.items() if key not in known]
         for params in itertools.batched(new, _TEXTS_AT_ONCE):
             self._client.log_batch(run.info.run_id, params=params)
-        for tags in itertools.batched((_texts(tracked.tags) | changed).items(), _TEXTS_AT_ONCE):
+        wanted = (_texts(tracked.tags) | changed).items() - run.data.tags.items()
+        for tags in itertools.batched(wanted, _TEXTS_AT_ONCE):
             self._client.log_batch(run.info.run_id, tags=[RunTag(*tag) for tag in tags])
 
     def _send_outcome(self, run: Run, tracked: TrackedRun) -> None:
         run_id = run.info.run_id
         results = _metrics(tracked.results, tracked.last_step, time.time())
-        new = [m for m in results if run.data.metrics.get(m.key) != m.value]
+        new = [m for m in results if not _is_held(m.value, run.data.metrics.get(m.key))]
+        if tracked.comparison:
+            new += self._new_figures(run, comparison_metrics(*tracked.comparison))
         for metrics in itertools.batched(new, _VALUES_AT_ONCE):
             self._client.log_batch(run_id, metrics=metrics)
         for path in tracked.artifacts:
@@ -180,17 +153,44 @@ class MlflowSender:
         elif tracked.status != run.info.status:
             self._client.set_terminated(run_id, tracked.status)
 
+    def _new_figures(self, run: Run, figures: Mapping[str, float]) -> list[Metric]:
+        """A comparison is replaced as a whole, so no figure of an earlier one may stay."""
+        held = {key: value for key, value in run.data.metrics.items() if key.startswith(PREFIX)}
+        metrics = _metrics(figures, 0, time.time())
+        new = [m for m in metrics if not _is_held(m.value, held.get(m.key))]
+        gone = held.keys() - {m.key for m in metrics}
+        if database := self._store.sqlite:
+            database.forget_metrics(run.info.run_id, gone | (held.keys() & {m.key for m in new}))
+            return new
+        # A tracking server has no way to delete a metric.
+        voided = {key: math.nan for key in gone if not math.isnan(held[key])}
+        return new + _metrics(voided, 0, time.time())
 
-def _is_same(one: RunFolder, other: RunFolder) -> bool:
-    return one.root.resolve() == other.root.resolve()
+    def _send_lineage(self, run: Run, tracked: TrackedRun, sent: Sent, folder: RunFolder) -> None:
+        """The data that went into the run, and the model that came out."""
+        held = {(i.dataset.name, i.dataset.digest) for i in run.inputs.dataset_inputs}
+        new = [_input(each) for each in tracked.data_sets if (each.name, each.digest) not in held]
+        try:
+            if new:
+                self._client.log_inputs(run.info.run_id, new)
+            send_models(self._client, run, tracked, sent, folder)
+        except MlflowException as error:
+            # A server from before MLflow 3 has no logged models, and can take all else.
+            if error.error_code != "ENDPOINT_NOT_FOUND":
+                raise
 
 
-def _holds(folder: RunFolder, tracked: TrackedRun) -> bool:
-    try:
-        return any(each.id == tracked.id for each in tracked_runs(folder))
-    except PermissionError:
-        # It is another user's, who has not moved it.
-        return True
+def _input(data: DataSet) -> DatasetInput:
+    source, profile = json.dumps({"uri": data.source}), json.dumps({"sha256": data.files})
+    tags = [InputTag(*tag) for tag in {"mlflow.data.context": data.context, **data.use}.items()]
+    return DatasetInput(Dataset(data.name, data.digest, "local", source, profile=profile), tags)
+
+
+def _is_held(value: float, held: float | None) -> bool:
+    """An SQL store holds the largest float in place of infinity."""
+    if held is None or math.isnan(value):
+        return held is not None and math.isnan(held)
+    return held == value or (math.isinf(value) and held == math.nextafter(value, 0))
 
 
 def _name(key: str) -> str:

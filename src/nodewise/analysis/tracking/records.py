@@ -1,73 +1,58 @@
 """A run folder's files, as the MLflow runs that they should become. Needs no MLflow."""
 
 import contextlib
-import json
+import dataclasses
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from nodewise.analysis.lm_eval_scores import MODELS, read_scores
-from nodewise.analysis.study_records import efficiency, read_study, read_trials
-from nodewise.core.config import yaml_text
-from nodewise.core.config.secrets import HIDDEN, SECRET_NAME, Secrets
-from nodewise.core.storage.cache import fingerprint
+from nodewise.analysis.study_records import Trial, efficiency, read_study, read_trials
+from nodewise.analysis.tracking.data_sets import data_sets_of
+from nodewise.analysis.tracking.device_use import use_in_run
+from nodewise.analysis.tracking.experiments import MEMBER_TAG, Membership, experiment_run
+from nodewise.analysis.tracking.names import names_of
+from nodewise.analysis.tracking.nodewise_export import exports_in
+from nodewise.analysis.tracking.tracked_run import TrackedRun, flatten, shown, written_at
 from nodewise.core.storage.files import read_memo
 from nodewise.core.storage.run_folder import RunFolder
-from nodewise.errors import DamagedFile, UserError
+from nodewise.errors import DamagedFile
 
 _STATUS = {"COMPLETE": "FINISHED", "FAIL": "FAILED", "PRUNED": "KILLED", "WAITING": "KILLED"}
 
 
-@dataclass(frozen=True)
-class TrackedRun:
-    """What one MLflow run should hold: a training run, a study, or a trial."""
-
-    id: str
-    name: str
-    status: str
-    config: Path
-    parent: str | None = None
-    point: Mapping[str, Any] = field(default_factory=dict)
-    steps: Path | None = None
-    results: Mapping[str, float | None] = field(default_factory=dict)
-    # The step that `results` belong to.
-    last_step: int = 0
-    tags: Mapping[str, str] = field(default_factory=dict)
-    artifacts: tuple[Path, ...] = ()
-
-    @property
-    def stamp(self) -> str:
-        """A fingerprint that changes whenever anything but the step metrics does."""
-        times = [path.stat().st_mtime_ns for path in self.artifacts if path.exists()]
-        return fingerprint([self.status, dict(self.results), dict(self.tags), times])
-
-    def parameters(self) -> dict[str, str]:
-        values = dict(self.point)
-        # The steps are worth sending though the config's copy is damaged.
-        with contextlib.suppress(UserError, AttributeError):
-            values = dict(_flatten(yaml_text.read(self.config)[0])) | values
-        return {key: _shown(key, value) for key, value in values.items()}
-
-
-def tracked_runs(folder: RunFolder) -> list[TrackedRun]:
+def tracked_runs(folder: RunFolder, membership: Membership | None = None) -> list[TrackedRun]:
     """The folder's runs, parents before their children.
 
     Runs in `earlier/` are included, as they may have steps left to send. What a damaged file
     describes is left out: the command that needs that file names it.
     """
-    found: list[TrackedRun] = []
+    found = list(experiment_run(folder.root))
+    name = membership.name if membership else folder.root.name
+    exports = {path: written_at(path) for path in exports_in(folder.root)}
     for each in [*map(RunFolder, sorted(folder.earlier.glob("*"))), folder]:
-        found += _run(each, folder.root.name, is_current=each is folder)
+        own = list(_run(each, name, exports, is_current=each is folder))
         for stage in ("sweep", "scale"):
             with contextlib.suppress(DamagedFile):
-                found += _study(each, stage, folder.root.name)
+                own += _study(each, stage, name)
+        found += [_as_member(run, membership, is_current=each is folder) for run in own]
     # Where `earlier/` holds a part of a run that is current again, the current one counts.
     return list({run.id: run for run in found}.values())
 
 
-def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]:
+def _as_member(run: TrackedRun, membership: Membership | None, is_current: bool) -> TrackedRun:
+    if not membership or run.parent:
+        return run
+    tags = {**run.tags, **membership.tags} | ({} if is_current else {MEMBER_TAG: "earlier"})
+    name = run.name if is_current else f"{run.name} (earlier)"
+    return dataclasses.replace(run, name=name, tags=tags)
+
+
+def _run(
+    folder: RunFolder, name: str, exports: dict[Path, int], is_current: bool
+) -> Iterator[TrackedRun]:
     state = read_memo(folder.state, _state, None)
     if not state or not folder.config.exists():
         return
@@ -75,6 +60,8 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]
     with contextlib.suppress(DamagedFile):
         scores = found.scores if (found := read_scores(folder)) else []
     abandoned = state["status"] == "stopped" or (state["status"] == "running" and not is_current)
+    # A running job's hours change all the time, and each change would send its artifacts again.
+    use = use_in_run(folder) if abandoned or state["status"] != "running" else {}
     yield TrackedRun(
         id=state["id"],
         name=name,
@@ -87,9 +74,10 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]
             for metric, value in read_memo(folder.evaluation(model), dict, dict[str, Any]()).items()
         }
         | {f"tasks/{m}/{s.task}/{s.metric}": getattr(s, m) for s in scores for m in MODELS}
-        | {"perf/goodput": state.get("goodput")},
+        | {"perf/goodput": state.get("goodput")}
+        | use,
         last_step=state["steps"],
-        tags={f"provenance.{key}": _shown(key, value) for key, value in _flatten(facts)},
+        tags=shown(dict(flatten(facts)), "provenance."),
         artifacts=(
             folder.provenance,
             folder.eval_metrics,
@@ -98,6 +86,9 @@ def _run(folder: RunFolder, name: str, is_current: bool) -> Iterator[TrackedRun]
             folder.completions,
             folder.report,
         ),
+        data_sets=read_memo(folder.provenance, data_sets_of, ()),
+        export=folder.export if folder.export in exports else None,
+        exports=exports,
     )
 
 
@@ -129,43 +120,35 @@ def _study(run: RunFolder, stage: str, name: str) -> Iterator[TrackedRun]:
         config=folder.config,
         results={f"best/{key}": value for key, value in best.values.items()} if best else {},
         last_step=len(trials),
-        tags={
-            f"best.{key}": _shown(key, value) for key, value in (best.point if best else {}).items()
-        },
+        tags=shown(best.point if best else {}, "best."),
         artifacts=(folder.trials_csv, folder.best, run.report),
     )
-    for trial in trials:
+    for trial, differences in zip(trials, _trial_names(trials), strict=True):
         curves = ", ".join(curve for curve, points in study.curves.items() if trial.point in points)
         results = trial.values | {"memory_gb": trial.memory_gb}
         results["efficiency"] = efficiency(study, trials, trial)
         yield TrackedRun(
             id=f"{study.id}-{trial.number}",
-            name=f"{trial.point['cluster.nodes']} node(s), {curves}"
-            if curves
-            else f"trial {trial.number}",
+            name=f"{trial.point['cluster.nodes']} node(s), {curves}" if curves else differences,
             status=_STATUS.get(trial.state, trial.state),
             config=folder.config,
             parent=study.id,
             point=trial.point,
             steps=trial.run_folder(folder).metrics,
             results={f"{stage}/{key}": value for key, value in results.items()},
-            tags={
-                key: text for key, text in (("reason", trial.reason), ("scaling", curves)) if text
-            },
+            tags={"trial": str(trial.number)}
+            | {key: text for key, text in (("reason", trial.reason), ("scaling", curves)) if text},
         )
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
-def _shown(key: str, value: Any) -> str:
-    """The value as text, with secrets hidden, since an MLflow store is often shared."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if key.startswith("cluster.") and SECRET_NAME.search(f"{key} {text}"):
-        return HIDDEN
-    return Secrets({}).hide(text)
+def _trial_names(trials: list[Trial]) -> list[str]:
+    points = [trial.point for trial in trials]
+    names = names_of(points)
+    if not any(names):
+        # Beside an empty point, every key differs.
+        names = names_of([*points, {}])[:-1]
+    counts = Counter(names)
+    return [
+        name if name and counts[name] == 1 else f"{name} (trial {trial.number})".lstrip()
+        for trial, name in zip(trials, names, strict=True)
+    ]

@@ -3,6 +3,7 @@
 Call it with the store's lock.
 """
 
+from nodewise.analysis.tracking.experiments import outer_results, with_relatives
 from nodewise.analysis.tracking.mlflow_client import MlflowSender, create_database
 from nodewise.analysis.tracking.sent import SentLog, TrackingStore, folders_of
 from nodewise.analysis.tracking.sqlite_store import SqliteStore
@@ -11,7 +12,7 @@ from nodewise.errors import NodewiseError, UserError
 
 
 def repair(folder: RunFolder, store: TrackingStore, database: SqliteStore) -> None:
-    results = folder.root.parent
+    results = outer_results(folder.root.parent)
     if is_missing := database.is_missing():
         if not database.path.parent.is_dir() and SentLog(folder, store).path.exists():
             raise NodewiseError(
@@ -33,7 +34,7 @@ def repair(folder: RunFolder, store: TrackingStore, database: SqliteStore) -> No
     if database.unfilled.exists():
         for other, its_store in folders_of(store, results):
             try:
-                MlflowSender(its_store).send_all(other)
+                MlflowSender(its_store).send_all(with_relatives(other))
             except (UserError, PermissionError) as error:
                 print(f"Warning: {other.root} is not whole in MLflow: {error}", flush=True)
         database.unfilled.unlink(missing_ok=True)

@@ -9,13 +9,15 @@ from typing import Self
 
 from pydantic import BaseModel, TypeAdapter
 
-from nodewise.analysis.tracking.records import TrackedRun, tracked_runs
+from nodewise.analysis.tracking.experiments import Membership, outer_results
+from nodewise.analysis.tracking.records import tracked_runs
 from nodewise.analysis.tracking.sqlite_store import SqliteStore
+from nodewise.analysis.tracking.tracked_run import TrackedRun
 from nodewise.core.config import yaml_text
 from nodewise.core.config.schema import Config, Tracking
 from nodewise.core.storage.cache import fingerprint
 from nodewise.core.storage.files import last_lines, read_memo, write_json
-from nodewise.core.storage.run_folder import RunFolder
+from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 from nodewise.errors import UserError
 
 _SQLITE = "sqlite:///"
@@ -25,7 +27,7 @@ NO_POOL = {"MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool"}
 
 
 def default_uri(results: Path) -> str:
-    return f"{_SQLITE}{results}/mlflow.db"
+    return f"{_SQLITE}{outer_results(results)}/mlflow.db"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Sent(BaseModel):
     stamp: str = ""
     # The run folder that sent it. In a folder that was copied or moved, this names another.
     folder: str = ""
+    # The weights of each export that has become a logged model.
+    models: list[str] = []
 
 
 _ENTRIES = TypeAdapter(dict[str, Sent])
@@ -72,21 +76,26 @@ _ENTRIES = TypeAdapter(dict[str, Sent])
 class SentLog:
     """How much of each of a folder's runs has been sent to one store."""
 
-    def __init__(self, folder: RunFolder, store: TrackingStore) -> None:
+    def __init__(
+        self, folder: RunFolder, store: TrackingStore, held: set[str] | None = None
+    ) -> None:
+        """`held` is the store's run ids, if the caller has asked for them already."""
         self.folder = folder
         self.path = folder.work / "tracking" / fingerprint([store.uri, store.experiment])
         self.sent: dict[str, Sent] = read_memo(self.path, _ENTRIES.validate_python, {})
         # The file may have been made anew since, by a run in another folder too.
-        if self.sent and store.sqlite and (held := store.sqlite.run_ids()) is not None:
+        if held is None and self.sent and store.sqlite:
+            held = store.sqlite.run_ids()
+        if held is not None:
             self.sent = {name: sent for name, sent in self.sent.items() if sent.run_id in held}
 
     def save(self) -> None:
         write_json(self.path, {name: entry.model_dump() for name, entry in self.sent.items()})
 
-    def unsent(self) -> list[TrackedRun]:
-        return [record for record in tracked_runs(self.folder) if not self._has_all_of(record)]
+    def unsent(self, membership: Membership | None = None) -> list[TrackedRun]:
+        return [run for run in tracked_runs(self.folder, membership) if not self.has_all_of(run)]
 
-    def _has_all_of(self, record: TrackedRun) -> bool:
+    def has_all_of(self, record: TrackedRun) -> bool:
         sent = self.sent.get(record.id)
         if sent is None or sent.stamp != record.stamp or sent.folder != str(self.folder.root):
             return False
@@ -97,7 +106,7 @@ class SentLog:
 
 
 def folders_of(store: TrackingStore, results: Path) -> Iterator[tuple[RunFolder, TrackingStore]]:
-    """The run folders that belong in this store, each with its own experiment."""
+    """The runs and experiments that belong in this store, each with its MLflow experiment."""
     for folder in map(RunFolder, sorted(results.glob("*"))):
         if (tracking := _tracking(folder)) is None:
             continue
@@ -113,4 +122,5 @@ def _tracking(folder: RunFolder) -> Tracking | None:
         for config in (each.config, each.sweep.config, each.scale.config):
             with contextlib.suppress(UserError, ValueError, LookupError, TypeError):
                 return Tracking.model_validate(yaml_text.read(config)[0]["tracking"])
-    return None
+    # An experiment's config may leave every key of the section out.
+    return Tracking() if ExperimentFolder(folder.root).record.exists() else None

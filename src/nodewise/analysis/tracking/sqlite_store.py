@@ -16,6 +16,16 @@ ID_TAG = "nodewise.id"
 _WAIT_S = 2
 # SQLite would apply what these hold to any new file of the same name.
 _SIDE_FILES = ("-journal", "-wal", "-shm")
+# The columns that say where artifacts lie, and which of their rows are one experiment's.
+_PLACES = (
+    ("runs", "artifact_uri", "experiment_id = ?"),
+    ("logged_models", "artifact_location", "experiment_id = ?"),
+    (
+        "model_versions",
+        "storage_location",
+        "run_id IN (SELECT run_uuid FROM runs WHERE experiment_id = ?)",
+    ),
+)
 
 
 class SqliteStore:
@@ -51,6 +61,13 @@ class SqliteStore:
         with contextlib.suppress(sqlite3.Error, OSError, UnicodeDecodeError):
             rows = [] if self.is_missing() else self._query("SELECT run_uuid FROM runs")
             return {run_id for (run_id,) in rows}
+        return None
+
+    def experiment_id(self, name: str) -> str | None:
+        with contextlib.suppress(sqlite3.Error):
+            live = "SELECT experiment_id FROM experiments WHERE lifecycle_stage = 'active'"
+            for (found,) in self._query(f"{live} AND name = ?", (name,)):
+                return str(found)
         return None
 
     def needs_repair(self) -> bool:
@@ -91,11 +108,18 @@ class SqliteStore:
                     "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
                     (new, experiment),
                 )
-                store.execute(
-                    "UPDATE runs SET artifact_uri = ? || substr(artifact_uri, ?)"
-                    " WHERE experiment_id = ? AND instr(artifact_uri, ?) = 1",
-                    (new, len(old) + 1, experiment, f"{old}/"),
-                )
+                for table, column, is_own in _PLACES:
+                    store.execute(
+                        f"UPDATE {table} SET {column} = ? || substr({column}, ?)"
+                        f" WHERE instr({column}, ?) = 1 AND {is_own}",
+                        (new, len(old) + 1, f"{old}/", experiment),
+                    )
+
+    def forget_metrics(self, run_id: str, keys: Iterable[str]) -> None:
+        rows = [(run_id, key) for key in keys]
+        with contextlib.closing(self._connect()) as store, store:
+            for table in ("metrics", "latest_metrics"):
+                store.executemany(f"DELETE FROM {table} WHERE run_uuid = ? AND key = ?", rows)
 
     def forget_steps(self, run_id: str, steps: Iterable[tuple[int, int]]) -> None:
         """Deletes the metrics that were logged with these pairs of step and timestamp."""
