@@ -22,6 +22,9 @@ from nodewise.core.storage.lock import locked
 from nodewise.core.storage.run_folder import RunFolder
 
 _POLL_S = 3
+# The more runs a poll has sent, the longer the pause after it. This spares a login node, and leaves
+# the store's lock free for others.
+_PAUSE_A_RUN_S, _LONGEST_PAUSE_S = 0.5, 60
 _LAST_SEND_S = 300
 _SHORT_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 
@@ -82,11 +85,14 @@ def send_unsent(folder: RunFolder, store: TrackingStore) -> None:
     send_backlog(Backlog(folder, store), checks=True)
 
 
-def send_backlog(backlog: Backlog, checks: bool) -> None:
-    """`checks` has an SQLite store read through for damage, which is too slow for every poll."""
+def send_backlog(backlog: Backlog, checks: bool) -> int:
+    """Returns how many folders had something to send.
+
+    `checks` has an SQLite store read through for damage, which is too slow for every poll.
+    """
     folder, store, unsent = backlog.folder, backlog.store, backlog.unsent()
     if not (unsent or (checks and _needs_repair(store))):
-        return
+        return 0
     from nodewise.analysis.tracking.mlflow_client import MlflowSender
     from nodewise.analysis.tracking.repair import repair
 
@@ -103,17 +109,19 @@ def send_backlog(backlog: Backlog, checks: bool) -> None:
                 raise
             repair(folder, store, database)
             MlflowSender(store).send_all(with_relatives(folder))
+    return len(unsent)
 
 
 def main(folder: RunFolder, store: TrackingStore) -> int:
     logging.disable(logging.INFO)
-    backlog, last_error, checks = Backlog(folder, store), "", True
+    backlog, last_error, checks, sent = Backlog(folder, store), "", True, 0
     while True:
-        closed = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
+        pause = min(max(_POLL_S, sent * _PAUSE_A_RUN_S), _LONGEST_PAUSE_S)
+        closed = bool(select.select([sys.stdin], [], [], pause)[0])
         if closed:
             backlog.forget()
         try:
-            send_backlog(backlog, checks)
+            sent = send_backlog(backlog, checks)
             last_error, checks = "", False
         except Exception as error:
             if last_error != type(error).__name__:
