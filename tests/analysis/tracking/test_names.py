@@ -1,7 +1,7 @@
 import pytest
 from mlflow import MlflowClient
 
-from nodewise.analysis.experiment_records import ONLY_STAGE, ExperimentRecord, Member
+from nodewise.analysis.experiment_records import ExperimentRecord, Member
 from nodewise.analysis.study_records import Trial
 from nodewise.analysis.tracking.experiments import members_of
 from nodewise.analysis.tracking.follower import send_unsent
@@ -39,7 +39,7 @@ def test_a_name_is_as_short_as_it_can_be_and_still_differ(columns, names):
     ("members", "names"),
     [
         ([("sft", {}), ("rl", {})], ["sft", "rl"]),
-        ([(ONLY_STAGE, {"seed": 1}), (ONLY_STAGE, {"seed": 2})], ["seed=1", "seed=2"]),
+        ([("train", {"seed": 1}), ("train", {"seed": 2})], ["seed=1", "seed=2"]),
     ],
 )
 def test_stages_and_a_matrix_may_each_stand_alone(members, names, tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodewise.analysis.experiment_records import ONLY_STAGE, ExperimentRecord
+from nodewise.analysis.experiment_records import ExperimentRecord
 from nodewise.analysis.tracking.names import names_of
 from nodewise.analysis.tracking.tracked_run import TrackedRun, shown
 from nodewise.core.storage.files import read_memo
@@ -73,7 +73,7 @@ def _names(record: ExperimentRecord) -> dict[str, str]:
     names = {}
     for stage in dict.fromkeys(member.stage for member in record.members):
         own = [member for member in record.members if member.stage == stage]
-        prefix = "" if record.stages == [ONLY_STAGE] else f"{stage}: "
+        prefix = f"{stage}: " if len(record.stages) > 1 else ""
         for member, name in zip(own, names_of([m.point for m in own], stage), strict=True):
             names[member.folder] = prefix + name if name else stage
     return names
