@@ -40,6 +40,10 @@ def _loaded(version):
     return Path(network.name_or_path), network.state_dict()[_NORM][0].item()
 
 
+def _outputs(store):
+    return MlflowClient(store.uri).get_run(runs_in(store)["a"].info.run_id).outputs.model_outputs
+
+
 def _said(version):
     return mlflow.models.get_model_info(f"models:/mine/{version}").metadata["export"]
 
@@ -80,7 +84,7 @@ def test_a_registered_model_loads_its_own_weights_wherever_they_go(
     assert _loaded(first) == (kept, 1.0)
     second = _register_latest(folder, store)
     assert (_said(first), _said(second)) == (str(kept), str(folder.export))
-    assert sorted(output.step for output in runs_in(store)["a"].outputs.model_outputs) == [1, 2]
+    assert sorted(output.step for output in _outputs(store)) == [1, 2]
 
     replaced = set_run_aside(folder) / "export"
     _export(made(folder.root, "other", {1: 1.0}), source, 3.0)
@@ -99,13 +103,15 @@ def test_a_registered_model_loads_its_own_weights_wherever_they_go(
 
 def test_sending_again_repeats_no_model_or_metric_and_brings_back_no_deleted_model(results):
     folder, store = made(results / "a", "a", {1: 1.0}), store_in(results)
+    write_text(folder.export / "config.json", "{}")
+    send_unsent(folder, store)
     write_text(folder.export / "model.safetensors", "weights")
     write_json(folder.evaluation("trained"), {"loss": math.nan, "perplexity": math.inf})
     send_unsent(folder, store)
     shutil.rmtree(folder.work)
     send_unsent(folder, store)
     client, run = MlflowClient(store.uri), runs_in(store)["a"]
-    (model,), (output,) = client.search_logged_models(["1"]), run.outputs.model_outputs
+    (model,), (output,) = client.search_logged_models(["1"]), _outputs(store)
     assert (model.model_id, model.status) == (output.model_id, "READY")
     assert [len(client.get_metric_history(run.info.run_id, k)) for k in run.data.metrics] == [1] * 3
 

@@ -36,10 +36,13 @@ def send_models(
     found = client.search_logged_models([experiment], f"source_run_id = '{run_id}'")
     models = {m.tags[_WEIGHTS_TAG]: m for m in found if _WEIGHTS_TAG in m.tags}
     # A model that was sent and is not found has been deleted in MLflow, and stays so.
-    if tracked.export and (own := ids[tracked.export]) not in (*models, *sent.models):
+    own = ids[tracked.export] if tracked.export else ""
+    if own and own not in (*models, *sent.models):
         name = re.sub(r"""[/:.%"']""", "_", _name_of(folder))
         models[own] = client.create_logged_model(experiment, name, run_id, {_WEIGHTS_TAG: own})
-    outputs = [output.model_id for output in run.outputs.model_outputs] if run.outputs else []
+    # In MLflow 3.5, a run that was found by a search comes without its outputs.
+    held = client.get_run(run_id).outputs
+    outputs = [output.model_id for output in held.model_outputs] if held else []
     for weights, model in models.items():
         export = next((str(path) for path, each in ids.items() if each == weights), _DELETED)
         if model.model_id not in outputs:

@@ -17,9 +17,14 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def weights_id(export: Path) -> str:
-    """Tells exports apart by content, in a copy too, without reading their weights whole."""
-    digest = hashlib.sha256()
-    for path in sorted(export.rglob("*")):
+    """Tells exports apart by content, in a copy too, without reading their weights whole.
+
+    It is empty for a folder without weights, as after a purge.
+    """
+    digest, files = hashlib.sha256(), sorted(export.rglob("*"))
+    if not any(path.suffix in _WEIGHTS for path in files):
+        return ""
+    for path in files:
         if path.name == _PROOF:
             digest.update(path.read_bytes())
         elif path.suffix in _WEIGHTS:
