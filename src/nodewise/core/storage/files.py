@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +112,12 @@ def read_lines(path: Path, needs: Sequence[str] = ()) -> list[dict[str, Any]]:
         return []
 
 
+def stream_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """As `read_lines`, for a file that may be too large to hold."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        yield from _each_record(path, (line for line in file if line.endswith(b"\n")), ())
+
+
 def write_lines(path: Path, records: list[dict[str, Any]]) -> None:
     write_text(path, "".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records))
 
@@ -164,29 +170,36 @@ def _in_every_line(records: list[dict[str, Any]]) -> list[str]:
 
 
 def _records(path: Path, lines: list[bytes], needs: Sequence[str]) -> list[dict[str, Any]]:
-    needs = (*needs, "step") if path.name in _BY_STEP else needs
-    records = []
+    return list(_each_record(path, lines, needs))
+
+
+def _each_record(
+    path: Path, lines: Iterable[bytes], needs: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    if path.name in _BY_STEP:
+        return _in_order(_parsed(lines, (*needs, "step")))
+    return _parsed(lines, needs)
+
+
+def _parsed(lines: Iterable[bytes], needs: Sequence[str]) -> Iterator[dict[str, Any]]:
     # Zeros may have replaced a line's end too, and so joined it to a whole line.
     for text in (part for line in lines for part in line.split(b"\0") if part):
         with contextlib.suppress(ValueError):
             if isinstance(record := json.loads(text.decode()), dict) and _has(record, needs):
-                records.append(record)
-    return _in_order(records) if path.name in _BY_STEP else records
+                yield record
 
 
 def _has(record: dict[str, Any], fields: Sequence[str]) -> bool:
     return all(isinstance(record.get(f), int if f == "step" else int | float) for f in fields)
 
 
-def _in_order(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _in_order(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Without those whose step does not lie between its neighbours', as after a changed digit."""
-    kept: list[dict[str, Any]] = []
-    for record, following in itertools.zip_longest(records, records[1:]):
-        low = kept[-1]["step"] if kept else 0
-        high = following["step"] if following else math.inf
-        if low >= high or low <= record["step"] <= high:
-            kept.append(record)
-    return kept
+    low = 0
+    for record, following in itertools.pairwise(itertools.chain(records, [{"step": math.inf}])):
+        if low >= following["step"] or low <= record["step"] <= following["step"]:
+            low = record["step"]
+            yield record
 
 
 def link_or_copy(source: Path, target: Path) -> None:
