@@ -18,6 +18,7 @@ from nodewise.core.storage.files import read_memo
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.summary import read_summary
 from nodewise.models.valid_layouts import layout_of
+from nodewise.workflow.plan.checks import input_warnings
 from nodewise.workflow.plan.code_snapshot import Code
 
 _PACKAGES = ("snakemake", "snakemake-executor-plugin-slurm", "optuna", "mlflow", "pydantic")
@@ -58,6 +59,7 @@ def begin_segment(task: TrainTask, code: Code) -> None:
             "valid": _data(run, run.valid_data) if run.validates else {"files": {}},
         },
         "rewards": [reward.model_dump(mode="json") for reward in run.rewards],
+        "warnings": list(input_warnings(run)),
         "segments": [*_earlier_segments(path), segment],
     }
     write_checked(path, provenance)
