@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from nodewise.analysis.estimate.run_setup import record_setup
 from nodewise.analysis.report.run import run_section
+from nodewise.analysis.report.stored_run import StoredRun
 from nodewise.cli.app import app
 from nodewise.core.config.json_schema import json_schema
 from nodewise.errors import UserError
@@ -56,7 +57,7 @@ def test_the_method_learns_its_own_loss_across_a_resume_and_reports_its_metric(v
     # The tiny model starts out guessing among its 263 tokens.
     assert runs.column(folder, "damped/weight")[0] == approx(263**-POWER, rel=0.1)
     record_setup(runs.prepare(values | layout(data=2)), done=0)
-    assert "Mean weight of a token" in str(run_section(folder))
+    assert "Mean weight of a token" in str(run_section(StoredRun(folder)))
 
 
 def test_the_methods_keys_are_checked_and_are_part_of_only_its_own_runs(values):

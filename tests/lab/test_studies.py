@@ -49,9 +49,10 @@ def test_parallel_auto_sweeps_and_trains_with_the_winner(lab):
     assert _in_mlflow(lab, values, "auto") == []
 
     shown = browser.sections(folder.report)
-    assert list(shown) == ["run", "sweep"]
+    assert [name for name in shown if name != "answers"] == ["run", "inputs", "speed", "sweep"]
     assert "12 step(s) are done. On held-out data, loss went from" in shown["run"][0]
-    assert {"Training loss", "Time by phase, predicted against measured"} <= {*shown["run"][1]}
+    assert {"Training loss", "Validation loss", "Learning rate"} <= {*shown["run"][1]}
+    assert "Time by phase, predicted against measured" in shown["speed"][1]
     assert "The best is trial" in shown["sweep"][0]
     assert "Throughput against memory" in shown["sweep"][1]
     assert "nothing to rerun" in finish(lab.start(*command))

@@ -32,6 +32,6 @@ def sections(page):
         figures = re.findall(r"(?s)<figcaption>(.*?)</figcaption>(.*?)</figure>", body)
         titles = [title for title, svg in figures if re.search(r'class="(point|js-line)"', svg)]
         assert len(titles) == len(figures), f"an empty chart in {name}"
-        assert body.index('class="verdict"') < body.index("<figure")
+        assert 'class="verdict"' in body.partition("<figure")[0]
         found[name] = re.search(r'(?s)class="verdict">(.*?)</p>', body)[1], titles
     return found

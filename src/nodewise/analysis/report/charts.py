@@ -1,16 +1,24 @@
 """Charts as the JSON that plotly.js draws."""
 
 import html
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
+
+from nodewise.analysis.report.series import Series
 
 Chart = dict[str, Any]
 # A point's x and y, and the text to show at it.
 Mark = tuple[Any, Any, str]
 
-_MOST_POINTS = 1000
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"),
+    *("#d55e00", "#999999", "#f0e442", "#000000"),
+)
+_MARKED = {"base": "#555555", "trained": "#009e73"}
+_WINDOWS = 500
 _GUIDE = {"mode": "lines", "line": {"dash": "dot", "color": "#888"}}
 
 
@@ -35,17 +43,67 @@ def _axis(title: str, **more: Any) -> Chart:
 
 
 def curves(title: str, key: str, runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[Chart]:
-    """One chart, or none if no step has the key. A long run is averaged over windows of steps."""
-    traces = []
-    for name, steps in runs.items():
-        points = [(step["step"], step[key]) for step in steps if step.get(key) is not None]
-        width = math.ceil(len(points) / _MOST_POINTS) or 1
-        stretches = [points[start : start + width] for start in range(0, len(points), width)]
-        x, y = ([fmean(point[axis] for point in each) for each in stretches] for axis in (0, 1))
-        mode = "lines" if len(x) > 30 else "lines+markers"
-        traces += [{"name": name, "x": x, "y": y, "mode": mode}] * bool(x)
-    floor = {"rangemode": "tozero"} if key.startswith("perf/") else {}
-    return [_chart(title, traces, _axis("step"), _axis(key, **floor))] if traces else []
+    """One chart of the runs' step metrics, or none if no step has the key."""
+    series = {
+        name: Series((step["step"], step.get(key)) for step in steps)
+        for name, steps in runs.items()
+    }
+    return by_step(title, key, series)
+
+
+def by_step(
+    title: str, key: str, lines: Mapping[str, Series], marks: Sequence[Mark] = ()
+) -> list[Chart]:
+    """One chart, or none if there is nothing to draw. Each mark has its text in the legend."""
+    drawn = {name: series for name, series in lines.items() if series}
+    colours = itertools.cycle(COLOURS)
+    traces = [trace for name, each in drawn.items() for trace in _line(name, each, next(colours))]
+    for step, value, name in marks:
+        marker = {"size": 11, "symbol": "diamond", "color": _MARKED.get(name) or next(colours)}
+        traces.append(_marks(name, [(step, value, name)]) | {"marker": marker})
+    if not traces:
+        return []
+    steps = [step for trace in traces for step in trace["x"]]
+    values = [value for trace in traces for value in trace["y"]]
+    # A short run would get ticks between its steps.
+    across = _axis("step", **({"dtick": 1} if max(steps) - min(steps) < 10 else {}))
+    up = _axis(key, **_scale(key, min(values), max(values)))
+    return [_chart(title, traces, across, up)]
+
+
+def _line(name: str, series: Series, colour: str) -> list[dict[str, Any]]:
+    """A long series is drawn as its means, over a faint line through its extremes."""
+
+    def trace(label: str, points: Series, width: int = 2) -> dict[str, Any]:
+        return {
+            "name": label,
+            "x": [round(step) for step in points.steps],
+            "y": [float(f"{value:.6g}") for value in points.values],
+            "mode": "lines" if len(points) > 30 else "lines+markers",
+            "line": {"color": colour, "width": width},
+            "legendgroup": _text(name),
+        }
+
+    if len(series) <= 2 * _WINDOWS:
+        return [trace(name, series)]
+    width = math.ceil(len(series) / _WINDOWS)
+    extremes = trace(f"{name}, lowest and highest", series.extremes(width), 1) | {"opacity": 0.45}
+    return [extremes, trace(f"{name}, mean of {width:,}", series.means(width))]
+
+
+def _scale(key: str, least: float, most: float) -> Chart:
+    if key.startswith("perf/"):
+        return {"rangemode": "tozero"}
+    if key.endswith("accuracy"):
+        return {"rangemode": "tozero", "tickformat": ".0%", "hoverformat": ".1%"} | (
+            {"range": [-0.05, 1.05]} if most < 0.05 else {}
+        )
+    if key == "train/lr":
+        return {"rangemode": "tozero", "tickformat": ".3~g" if most >= 0.01 else ".2~e"}
+    # One spike would flatten all other steps.
+    if key == "train/grad_norm" and 0 < 100 * least < most:
+        return {"type": "log", "exponentformat": "e"}
+    return {"exponentformat": "e"}
 
 
 def stacked(

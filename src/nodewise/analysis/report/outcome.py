@@ -8,7 +8,7 @@ from nodewise.analysis.estimate.run_setup import read_setup
 from nodewise.core.config.schema import Config
 from nodewise.core.rollbacks import Rollbacks
 from nodewise.core.specs.validations import Validations, score_of
-from nodewise.core.storage.files import read_json, read_lines
+from nodewise.core.storage.files import read_json, stream_lines
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.models.checkpoints import folders
 
@@ -30,22 +30,27 @@ class History(NamedTuple):
 
 def read_history(folder: RunFolder) -> History | None:
     state, setup = read_json(folder.state), read_setup(folder)
-    if not (state and setup and (lines := read_lines(folder.metrics))):
+    if not (state and setup):
         return None
+    config, validated, last = setup.config, [], 0
+    for line in stream_lines(folder.metrics):
+        last = line["step"]
+        if score_of(config, line) is not None:
+            validated.append(line)
     changed_after = state.get("evaluation_changed_after", 0)
-    validations = Validations.of(setup.config, lines, state["steps"], changed_after)
-    return History(setup.config, validations, state["steps"], lines[-1]["step"])
+    validations = Validations.of(config, validated, state["steps"], changed_after)
+    return History(config, validations, state["steps"], last) if last else None
 
 
 def is_worse(score: float | None, than: float | None) -> bool:
     return score is not None and than is not None and than - score > _NOISE * abs(than)
 
 
-def outcome_notes(folder: RunFolder) -> Iterator[str]:
-    """Sentences on a run that has been exported."""
+def outcome_notes(folder: RunFolder, history: History | None = None) -> Iterator[str]:
+    """Sentences on a run that has been exported. Give its history if that has been read."""
     for rollback in Rollbacks.read(folder).rollbacks:
         yield f"It was rolled back. {rollback}"
-    if (history := read_history(folder)) is None or not folder.export.exists():
+    if (history := history or read_history(folder)) is None or not folder.export.exists():
         return
     config, validations, steps, last = history
     if last < steps and validations.has_stalled(config):

@@ -1,24 +1,17 @@
-"""What a run learned, and where its time went."""
+"""What a run learned."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from nodewise.analysis.bottlenecks.explanation import explain
-from nodewise.analysis.bottlenecks.observation import Observation, observe_run
-from nodewise.analysis.estimate.layouts import predict
-from nodewise.analysis.estimate.memory import may_record_graphs
 from nodewise.analysis.report import charts
+from nodewise.analysis.report.inputs import input_warnings
 from nodewise.analysis.report.outcome import outcome_notes
 from nodewise.analysis.report.section import Section
-from nodewise.core.config.methods.registry import METHODS
-from nodewise.core.storage.files import read_json, read_lines
-from nodewise.core.storage.run_folder import RunFolder
+from nodewise.analysis.report.stored_run import StoredRun
+from nodewise.analysis.report.validation import validation_chart, validation_notes
 
-# The phase of the trainer's timers in which each part of the planner's prediction is counted.
-_TIMED_AS = {
-    **dict.fromkeys(("bubble", "uneven_stages", "pipeline_traffic", "data_traffic"), "wait"),
-    "tensor_traffic": "compute",
-}
+# A diverged model's perplexity has hundreds of digits.
+_WRITTEN_OUT = 1e9
 
 
 def evaluation_rows(metrics: dict[str, dict[str, Any]]) -> list[list[str]]:
@@ -28,74 +21,78 @@ def evaluation_rows(metrics: dict[str, dict[str, Any]]) -> list[list[str]]:
         passes = [name for name in metrics["trained"] if name.startswith("pass@")]
         forms |= dict.fromkeys(["strict_accuracy", "unparsed_share", *passes], ".1%")
     for name, form in forms.items():
-        if all(metrics[model].get(name) is not None for model in rows[0][1:]):
-            rows.append([name, *(format(metrics[model][name], form) for model in rows[0][1:])])
+        values = [metrics[model].get(name) for model in rows[0][1:]]
+        if cells := _cells(values, form):
+            rows.append([name, *cells])
     return rows
 
 
-def run_section(folder: RunFolder) -> Section:
-    run, steps = observe_run(folder), read_lines(folder.metrics)
-    found, metrics = explain([run]), read_json(folder.eval_metrics)
-    rows = evaluation_rows(metrics) if metrics and "trained" in metrics else []
-    moves = [f"{n} went from {a} to {b}" for n, a, b in rows if n in ("loss", "reward", "accuracy")]
-    learned = (
-        f"On held-out data, {', and '.join(moves)}." if moves else "It has not been evaluated."
-    )
-    outcome = list(outcome_notes(folder))
-    figures = [
-        chart
-        for key, title in _curves(run.settings["train.method"]).items()
-        for chart in charts.curves(title, key, {key: steps})
-    ]
-    done = f"{steps[-1]['step']:,} step(s) are done."
-    verdict = " ".join(
-        [done, learned, *(n for n in outcome if n.startswith("Warning")), found.verdict]
-    )
+def _cells(values: list[Any], form: str) -> list[str]:
+    if None in values:
+        return []
+    return [format(value, form if abs(value) < _WRITTEN_OUT else ".3g") for value in values]
+
+
+def run_section(run: StoredRun) -> Section:
+    rows = _rows(run.evaluation) if "trained" in run.evaluation else []
+    outcome = list(outcome_notes(run.folder, run.history))
+    done = f"{run.last_step:,} step(s) are done." if run.last_step else "No step is on record."
     notes = [note for note in outcome if not note.startswith("Warning")]
-    notes += [*_throughput_notes(run), *found.sentences(), *found.caveats]
-    advice = [each for _, each in found.advice]
-    return Section("run", "Run", verdict, notes, advice, [*figures, *_prediction_charts(run)], rows)
-
-
-def _throughput_notes(run: Observation) -> Iterator[str]:
-    speed = (run.tokens or 0) / run.seconds("step")
-    if run.scenario is None:
-        yield f"{speed:,.0f} tokens/s, on {run.devices} device(s) with {run.framework}."
-        return
-    hardware, mfu, planned = run.scenario.hardware, run.mean("perf/mfu"), predict(run.scenario)
-    device = hardware.device.name if hardware.is_known else "device"
-    yield (
-        f"{speed:,.0f} tokens/s{f', {mfu:.0%} MFU' if mfu else ''},"
-        f" on {run.devices} x {device} at {planned}."
+    if rows and (samples := run.evaluation["trained"].get("samples")):
+        notes.append(f"Base and trained were measured on the same {samples:,} validation samples.")
+    notes += validation_notes(run)
+    warnings = [note for note in outcome if note.startswith("Warning")]
+    warnings += [f"Warning: {text}." for text in (*_not_finite(run), *input_warnings(run))]
+    return Section(
+        "run",
+        "Learning",
+        f"{done} {run.secrets.hide(_learned(run, rows))}",
+        [*map(run.secrets.hide, notes)],
+        [],
+        list(_charts(run)),
+        rows,
+        [*map(run.secrets.hide, warnings)],
     )
-    if run.scenario.config.eval_tokens and not hardware.is_cpu:
-        yield "The measured peak of memory may be evaluation's, whose cache takes what is spare."
-    elif may_record_graphs(run.scenario, planned.layout):
-        yield "The measured peak of memory may include CUDA graphs, which take what is spare."
-    if not hardware.knows_memory:
-        yield "The planner has only round figures for this device, so its prediction is rough."
 
 
-def _prediction_charts(run: Observation) -> Iterator[charts.Chart]:
-    if run.scenario is None:
-        yield charts.stacked("Time by phase", {"measured": run.phases})
-        return
-    planned, seconds = predict(run.scenario), dict[str, float]()
-    for part, each in planned.seconds.items():
-        phase = part if part in run.phases else run.phase_of(_TIMED_AS.get(part, part))
-        seconds[phase] = seconds.get(phase, 0) + each
-    yield charts.stacked(
-        "Time by phase, predicted against measured", {"measured": run.phases, "predicted": seconds}
-    )
-    if run.scenario.hardware.is_cpu:
-        return
-    peak = {"peak": max(run.values("perf/max_memory_allocated_gb"))}
-    bars = {"measured": peak, "predicted": planned.memory.parts}
-    yield charts.stacked("Memory, predicted against measured", bars, "GiB")
+def _rows(metrics: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """With the figures that tell a learned format from a learned task, where they differ."""
+    rows, models = evaluation_rows(metrics), [metrics["base"], metrics["trained"]]
+    is_telling = {
+        "strict_accuracy": any(m.get("strict_accuracy") != m.get("accuracy") for m in models),
+        **{
+            name: any(model.get(name) for model in models)
+            for name in ("unparsed_share", "unfinished_share", "error_share")
+        },
+    }
+    for name in filter(is_telling.get, is_telling):
+        cells = _cells([model.get(name) for model in models], ".1%")
+        if cells and [name, *cells] not in rows:
+            rows.append([name, *cells])
+    return rows
 
 
-def _curves(method: str) -> dict[str, str]:
-    """The method's own come first. Another trainer may log those of other methods too."""
-    own_first = (METHODS[method], *METHODS.values())
-    learned = {key: title for each in own_first for key, title in each.metrics.items()}
-    return learned | {"perf/tokens_per_s": "Throughput"}
+def _learned(run: StoredRun, rows: list[list[str]]) -> str:
+    if reason := run.evaluation.get("not_evaluated"):
+        return f"It was not evaluated: {reason}."
+    # A method that learns from rewards is not judged by the loss of the references.
+    named = ("reward" if run.config.rollouts else "loss", "accuracy")
+    moves = [f"{name} went from {a} to {b}" for name, a, b in rows if name in named]
+    return f"On held-out data, {', and '.join(moves)}." if moves else "It has not been evaluated."
+
+
+def _not_finite(run: StoredRun) -> Iterator[str]:
+    for key in run.titles:
+        if steps := run.series[key].not_finite:
+            yield (
+                f"{key} was not finite at {len(steps):,} step(s), first at step {steps[0]:,}. Its"
+                " chart leaves them out"
+            )
+
+
+def _charts(run: StoredRun) -> Iterator[charts.Chart]:
+    for key, title in run.titles.items():
+        if key.startswith("eval/"):
+            yield from validation_chart(run, key)
+        else:
+            yield from charts.by_step(title, key, {key: run.series[key]})

@@ -1,6 +1,6 @@
 """One part of the report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodewise.analysis.bottlenecks.advice import Advice
 from nodewise.analysis.report.charts import Chart
@@ -16,3 +16,5 @@ class Section:
     charts: list[Chart]
     # The first row is the heading.
     rows: list[list[str]]
+    # They stand out, right after the verdict.
+    warnings: list[str] = field(default_factory=list)
