@@ -17,7 +17,7 @@ COLOURS = (
     *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"),
     *("#d55e00", "#999999", "#f0e442", "#000000"),
 )
-_MARKED = {"base": "#555555", "trained": "#009e73"}
+_MARKED = {"base": "#777777", "trained": "#009e73"}
 _WINDOWS = 500
 _GUIDE = {"mode": "lines", "line": {"dash": "dot", "color": "#888"}}
 
@@ -39,7 +39,14 @@ def _chart(title: str, traces: list[dict[str, Any]], x: Chart, y: Chart, **layou
 
 
 def _axis(title: str, **more: Any) -> Chart:
-    return {"title": {"text": _text(title)}, **more}
+    return {"title": {"text": _text(title), "standoff": 10}, "ticklabelstandoff": 4, **more}
+
+
+def _log_scale(least: float, most: float) -> Chart:
+    """Left to itself, plotly.js labels the ticks between powers of ten with bare digits."""
+    return {"type": "log", "tickformat": ".3~g" if least >= 0.01 and most < 1000 else ".2~e"} | {
+        "dtick": "D2" if most < 1000 * least else 1
+    }
 
 
 def curves(title: str, key: str, runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[Chart]:
@@ -54,10 +61,15 @@ def curves(title: str, key: str, runs: Mapping[str, Sequence[Mapping[str, Any]]]
 def by_step(
     title: str, key: str, lines: Mapping[str, Series], marks: Sequence[Mark] = ()
 ) -> list[Chart]:
-    """One chart, or none if there is nothing to draw. Each mark has its text in the legend."""
+    """One chart, or none if there is nothing to draw.
+
+    Each mark has its text in the legend. Without any line, a dotted one joins the marks.
+    """
     drawn = {name: series for name, series in lines.items() if series}
     colours = itertools.cycle(COLOURS)
     traces = [trace for name, each in drawn.items() for trace in _line(name, each, next(colours))]
+    if not traces and marks[1:]:
+        traces.append(_marks("change", marks) | _GUIDE | {"showlegend": False, "hoverinfo": "skip"})
     for step, value, name in marks:
         marker = {"size": 11, "symbol": "diamond", "color": _MARKED.get(name) or next(colours)}
         traces.append(_marks(name, [(step, value, name)]) | {"marker": marker})
@@ -66,7 +78,8 @@ def by_step(
     steps = [step for trace in traces for step in trace["x"]]
     values = [value for trace in traces for value in trace["y"]]
     # A short run would get ticks between its steps.
-    across = _axis("step", **({"dtick": 1} if max(steps) - min(steps) < 10 else {}))
+    ticks = {"dtick": 1} if max(steps) - min(steps) < 10 else {}
+    across = _axis("step", zeroline=False, **ticks)
     up = _axis(key, **_scale(key, min(values), max(values)))
     return [_chart(title, traces, across, up)]
 
@@ -102,7 +115,7 @@ def _scale(key: str, least: float, most: float) -> Chart:
         return {"rangemode": "tozero", "tickformat": ".3~g" if most >= 0.01 else ".2~e"}
     # One spike would flatten all other steps.
     if key == "train/grad_norm" and 0 < 100 * least < most:
-        return {"type": "log", "exponentformat": "e"}
+        return _log_scale(least, most)
     return {"exponentformat": "e"}
 
 
@@ -120,13 +133,17 @@ def stacked(
         }
         for part in parts
     ]
-    rows = {"type": "category", "autorange": "reversed"}
-    return _chart(title, traces, _axis(unit), rows, barmode="stack", showlegend=True)
+    rows = {"type": "category", "autorange": "reversed", "ticklabelstandoff": 6}
+    chart = _chart(title, traces, _axis(unit), rows, barmode="stack", showlegend=True)
+    # At the usual height, plotly.js would leave out the labels of every other bar.
+    return chart | {"height": 130 + 24 * len(bars)} if len(bars) > 7 else chart
 
 
 def side_by_side(title: str, bars: Mapping[str, Mapping[str, float]], unit: str) -> Chart:
     chart = stacked(title, bars, unit)
     chart["layout"]["barmode"] = "group"
+    for trace in chart["data"]:
+        trace["marker"] = {"color": _MARKED.get(trace["name"])}
     return chart
 
 
@@ -136,7 +153,7 @@ def scatter(title: str, x: str, y: str, groups: Mapping[str, Sequence[Mark]]) ->
     is_wide = is_number and bool(across) and 0 < 20 * min(across) < max(across)
     kind: Chart = {"rangemode": "tozero"} if is_number else {"type": "category"}
     if is_wide:
-        kind = {"type": "log", "exponentformat": "e"}
+        kind = _log_scale(min(across), max(across))
     traces = [
         _marks(name, marks if is_number else [(_text(str(a)), b, c) for a, b, c in marks])
         for name, marks in groups.items()

@@ -30,13 +30,13 @@ def inputs_section(run: StoredRun) -> Section:
     more = len(names) - _NAMED_SOURCES
     data = ", ".join(map(_short, names[:_NAMED_SOURCES])) + f" and {more} more" * (more > 0)
     start = " from random weights" * (config.model.init == "random")
-    verdict = f"{_short(config.model.path)} was trained{start} on {data}, by {config.train.method}."
+    verdict = f"It trained {_short(config.model.path)}{start} on {data} ({config.train.method})."
     notes = []
     if "warnings" not in run.provenance:
         notes.append(
             "Warnings about the data are not on record"
             + ", apart from rows that were cut or dropped" * bool(run.provenance)
-            + ". Its log may have them."
+            + "."
         )
     if run.whole_config is None:
         notes.append("config.yaml cannot be read, so the seed and engine.args are not shown.")
@@ -61,7 +61,7 @@ def input_warnings(run: StoredRun) -> list[str]:
 def _short(path: str) -> str:
     """The end of a local path, which the table has in full."""
     parts = path.split("/")
-    return "/".join(["…", *parts[-2:]]) if len(parts) > 4 and path.startswith("/") else path
+    return "/".join(["…", *parts[-2:]]) if len(parts) > 3 and path.startswith("/") else path
 
 
 def _model(run: StoredRun) -> Iterator[tuple[str, str]]:
@@ -70,7 +70,10 @@ def _model(run: StoredRun) -> Iterator[tuple[str, str]]:
         lines.append(f"revision {revision}")
     if (setup := read_setup(run.folder)) and (shape := setup.model):
         weights = weight_count(shape)
-        size = f"{weights / 1e9:.3g}B" if weights >= 1e9 else f"{weights / 1e6:.3g}M"
+        unit, letter = (
+            (1e9, "B") if weights >= 1e9 else (1e6, "M") if weights >= 1e6 else (1e3, "k")
+        )
+        size = f"{weights / unit:.3g}{letter}"
         lines.append(f"{shape.model_type}, {size} parameters in {shape.num_hidden_layers} layers")
     yield "model", "\n".join(lines)
 
