@@ -191,7 +191,7 @@ def test_a_released_run_has_the_warnings_that_its_counts_give(tmp_path):
     write_json((folder := _run(tmp_path)).provenance, {"data": {"train": counts}})
     page = _page(folder)
     assert "training data: 5 of 40 rows were cut to data.max_length = 4096" in page["run"].text
-    assert "38 of 40 rows, 1,234 tokens" in dict(page["inputs"].rows)["training data"]
+    assert "38 of 40 rows kept, 1,234 tokens" in dict(page["inputs"].rows)["training data"]
     assert "not on record, apart from" in page["inputs"].text
 
 

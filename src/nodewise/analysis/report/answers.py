@@ -101,7 +101,7 @@ def _outcome(base: Row, trained: Row) -> str:
 
 def _rewards(*rows: Row) -> str:
     """Nothing if they only repeat whether the answers were right."""
-    rewards = [row.get("reward") for row in rows]
+    rewards: list[Any] = [row.get("reward") for row in rows]
     if None in rewards or rewards == [row.get("correct") for row in rows]:
         return ""
     return "\nreward {:.3g} → {:.3g}".format(*rewards)

@@ -73,7 +73,7 @@ def _model(run: StoredRun) -> Iterator[tuple[str, str]]:
         unit, letter = (
             (1e9, "B") if weights >= 1e9 else (1e6, "M") if weights >= 1e6 else (1e3, "k")
         )
-        size = f"{weights / unit:.3g}{letter}"
+        size = f"about {weights / unit:.3g}{letter}"
         lines.append(f"{shape.model_type}, {size} parameters in {shape.num_hidden_layers} layers")
     yield "model", "\n".join(lines)
 
@@ -87,7 +87,7 @@ def _data(run: StoredRun) -> Iterator[tuple[str, str]]:
             is_held_out = data.valid_share and run.config.train.engine == "mcore"
             lines = ["held out from the training data" if is_held_out else "none"]
         if "kept" in facts:
-            lines.append("{kept:,} of {rows:,} rows, {tokens:,} tokens".format_map(facts))
+            lines.append("{kept:,} of {rows:,} rows kept, {tokens:,} tokens".format_map(facts))
         yield f"{name} data", "\n".join(lines)
 
 
