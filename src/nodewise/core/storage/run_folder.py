@@ -14,6 +14,7 @@ class StudyFolder:
         self.trials = root / "trials"
         self.trials_csv = root / "trials.csv"
         self.best = root / "best.yaml"
+        self.export = root / "export"
 
 
 class RunFolder:
