@@ -1,5 +1,6 @@
 """The files in which a sweep or a scaling study is recorded."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,15 @@ Point = dict[str, Any]
 OUT_OF_MEMORY, DIVERGED, INTERRUPTED = "out of memory", "diverged", "interrupted"
 
 
+class Standing(BaseModel):
+    """A trial at one rung of a pruned sweep. Its figures are signed, so more is better."""
+
+    step: int
+    score: float
+    # The score at the trial's end, if its trend were to hold.
+    outlook: float
+
+
 class Trial(BaseModel):
     """`trials/<number>/trial.json`. The states have Optuna's names."""
 
@@ -27,6 +37,10 @@ class Trial(BaseModel):
     # The value of each objective. Throughput is the mean of `measurements`, one for each launch.
     values: dict[str, float] = {}
     measurements: list[float] = []
+    # Under `sweep.seeds`: the values of each seed that has ended. `values` are their means.
+    by_seed: dict[int, dict[str, float]] = {}
+    # Under `sweep.prune`: one for each rung that the trial has reached.
+    standings: list[Standing] = []
     memory_gb: float | None = None
     predicted_throughput: float | None = None
     predicted_memory_gb: float | None = None
@@ -35,7 +49,7 @@ class Trial(BaseModel):
     is_tight: bool = False
     reason: str = ""
     device_seconds: float = 0
-    # The command and the job that ran the trial last, and Optuna's number for the trial.
+    # The command and the job that ran the trial last, and the number of the sampler's proposal.
     submission: str = ""
     worker: str = ""
     asked: int | None = None
@@ -43,6 +57,10 @@ class Trial(BaseModel):
     @property
     def value(self) -> float | None:
         return next(iter(self.values.values()), None)
+
+    @property
+    def shown_values(self) -> str:
+        return ", ".join(shown_value(name, value) for name, value in self.values.items())
 
     @property
     def is_open(self) -> bool:
@@ -60,6 +78,11 @@ class Trial(BaseModel):
     def run_folder(self, folder: StudyFolder) -> RunFolder:
         return RunFolder(folder.trials / f"{self.number:04d}")
 
+    def run_folders(self, folder: StudyFolder) -> list[RunFolder]:
+        """One for each seed that has begun. The first seed has the trial's own."""
+        own = self.run_folder(folder)
+        return [own, *map(RunFolder, sorted(own.root.glob("seed-*")))]
+
     def record(self, folder: StudyFolder) -> Path:
         return self.run_folder(folder).root / "trial.json"
 
@@ -71,7 +94,7 @@ class Trial(BaseModel):
         self.state, self.reason = "FAIL" if study.only_times else "WAITING", INTERRUPTED
 
     def __str__(self) -> str:
-        return ", ".join(f"{key}={_short(value)}" for key, value in self.point.items())
+        return ", ".join(f"{key}={short(value)}" for key, value in self.point.items())
 
 
 class Study(BaseModel):
@@ -92,6 +115,12 @@ class Study(BaseModel):
     curves: dict[str, list[Point]] = {}
     # The version of the code that made its trials' tokens.
     tokenising: int = 1
+    # How many points the sampler has proposed, and by their numbers those that could not run. The
+    # first release kept both in the journal, so None marks a study of it.
+    asked: int | None = None
+    passed_over: dict[int, Point] = {}
+    # The trial whose model is in `export/`.
+    exported: int | None = None
 
     @property
     def only_times(self) -> bool:
@@ -105,7 +134,11 @@ class Study(BaseModel):
 
     def ranking(self, trials: list[Trial]) -> list[Trial]:
         """The complete trials, by the first objective and then the others."""
-        complete = [trial for trial in trials if trial.state == "COMPLETE"]
+        complete = [
+            trial
+            for trial in trials
+            if trial.state == "COMPLETE" and not any(map(math.isnan, trial.values.values()))
+        ]
         safe = [trial for trial in complete if not trial.is_tight]
         return sorted(safe or complete, key=self.signed_values, reverse=True)
 
@@ -126,6 +159,10 @@ class Study(BaseModel):
 
 def maximises(objective: str) -> bool:
     return not objective.endswith("loss")
+
+
+def shown_value(objective: str, value: float) -> str:
+    return f"{value:,.0f} tokens/s" if objective == "throughput" else f"{objective} {value:.4g}"
 
 
 def trial_at(point: Point, trials: list[Trial]) -> Trial | None:
@@ -181,5 +218,5 @@ def write_results(folder: StudyFolder, study: Study, trials: list[Trial]) -> Non
     study.save(folder)
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)

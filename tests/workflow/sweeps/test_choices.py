@@ -96,7 +96,7 @@ def test_a_damaged_or_lost_journal_is_made_anew_from_the_trials(at, scripted):
     told = optuna.load_study(
         study_name=None, storage=JournalStorage(JournalFileBackend(str(journal)))
     )
-    assert [told.trials[t.asked].value for t in trials[:4]] == [t.value for t in trials[:4]]
+    assert [each.value for each in told.trials] == [trial.value for trial in trials]
     assert len([*journal.parent.glob("*.damaged-*")]) == (at is not None)
 
 

@@ -1,5 +1,6 @@
 """A sweep's search space, and which of its points can run."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,6 +21,8 @@ from nodewise.errors import UserError
 from nodewise.models.layout import data_size
 from nodewise.models.valid_layouts import divisors, tensor_sizes
 from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
+from nodewise.workflow.plan.quality_checks import check_quality_keys, check_variant
+from nodewise.workflow.plan.rungs import rungs_of
 
 Space = dict[str, list[Any] | Range]
 
@@ -42,6 +45,8 @@ _MEASURED_CLUSTER_KEYS = (
         "setup",
     ),
 )
+# With the inputs, these say how long a trial and its warm-up are.
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.global_batch_size", "train.warmup_steps")
 # Result keys that leave a step's time as it is.
 _NO_EFFECT_ON_SPEED = (
     *("train.steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule"),
@@ -56,6 +61,7 @@ class SweepSpec(Spec):
     identity: str
     # The model and data for each choice of the keys that affect them.
     variants: dict[str, RunSpec]
+    seeds: list[int] = []
 
     def grid(self) -> Iterator[Point]:
         """Every point, with each range at its low end."""
@@ -71,7 +77,8 @@ class SweepSpec(Spec):
         return not any(isinstance(values, Range) for values in self.space.values())
 
     def run_at(self, point: Point) -> RunSpec:
-        """The run that a point stands for. Raises UserError if it cannot run."""
+        """The point's run, with its first seed. Raises UserError if it cannot run."""
+        point = {"seed": self.seeds[0], **point} if self.seeds else point
         variant = self.variants[fingerprint(_input_part(point))]
         rest = {key: value for key, value in point.items() if not _affects_inputs(key)}
         config = with_values(variant.config, rest, "sweep.space")
@@ -80,6 +87,32 @@ class SweepSpec(Spec):
             raise UserError("a trial cannot use more nodes or devices than the config's cluster.")
         check_layout(run := variant.model_copy(update={"config": config}))
         return run
+
+    def runs_at(self, point: Point) -> list[RunSpec]:
+        """One for each seed."""
+        return [self.run_at(point | {"seed": seed}) for seed in self.seeds] or [self.run_at(point)]
+
+    def rungs(self) -> list[float]:
+        """For `sweep.prune`. Trials that go by epochs need their data tokenised first."""
+        ends = {
+            key: [values.low, values.high] if isinstance(values, Range) else values
+            for key, values in self.space.items()
+            if key in _LENGTH_KEYS
+        }
+        runs = []
+        for run, *values in itertools.product(self.variants.values(), *ends.values()):
+            with contextlib.suppress(UserError):
+                config = with_values(run.config, dict(zip(ends, values, strict=True)))
+                runs.append(run.model_copy(update={"config": config}))
+        return rungs_of(runs or list(self.variants.values()))
+
+    @property
+    def warnings(self) -> list[str]:
+        is_timed = any(run.config.sweep.only_times for run in self.variants.values())
+        return [
+            "sweep.space has seed, so the best trial may only be the luckiest. Name the seeds in"
+            " sweep.seeds instead, which compares the points by their means"
+        ] * ("seed" in self.space and not is_timed)
 
     def why_invalid(self, point: Point) -> str | None:
         try:
@@ -132,6 +165,7 @@ def check_space_keys(config: Config) -> None:
 def plan_sweep(run: RunSpec, resolve: Callable[[Config], RunSpec]) -> SweepSpec:
     config = run.config
     _check_auto(config)
+    check_quality_keys(run)
     space = config.sweep.space or _every_layout(run)
     lists = {key: values for key, values in space.items() if isinstance(values, list)}
     if (size := math.prod(map(len, lists.values()))) > _MAX_GRID:
@@ -148,7 +182,8 @@ def plan_sweep(run: RunSpec, resolve: Callable[[Config], RunSpec]) -> SweepSpec:
     if "reward/mean" in config.sweep.objectives and not run.rewards:
         scored = " or ".join(name for name, method in METHODS.items() if method.generates)
         raise UserError(f"sweep.objective reward/mean needs train.method: {scored}.")
-    inputs, variants = _input_part(lists), {}
+    seeds = config.sweep.seeds
+    inputs, variants = _input_part(lists) | ({"seed": seeds} if seeds else {}), {}
     for values in itertools.product(*inputs.values()):
         part = dict(zip(inputs, values, strict=True))
         unpinned = {"model.revision": None} if "model.path" in part else {}
@@ -159,12 +194,19 @@ def plan_sweep(run: RunSpec, resolve: Callable[[Config], RunSpec]) -> SweepSpec:
         name.startswith("eval/") for name in config.sweep.objectives
     ):
         raise UserError("sweep.objective needs validation data, but data.valid_share is 0.")
+    for variant in variants.values():
+        check_variant(variant, run)
     measured = identity_of(config, space, variants, config.sweep.objectives)
     identity = fingerprint([measured, repr(space), config.sweep.objectives])
-    sweep = SweepSpec(space=space, identity=identity, variants=variants)
+    sweep = SweepSpec(space=space, identity=identity, variants=variants, seeds=seeds)
     if sweep.is_finite and all(sweep.why_invalid(point) for point in sweep.grid()):
         reason = sweep.why_invalid(next(sweep.grid()))
         raise UserError(f"no point of sweep.space can run. For the first: {reason}")
+    if config.sweep.prune and all(
+        "train.steps" in space or r.config.train.steps or r.train_data.entry.exists()
+        for r in variants.values()
+    ):
+        sweep.rungs()
     return sweep
 
 
@@ -231,6 +273,8 @@ def identity_of(
         for key, field in KEYS.items()
         if key not in varied and matters(key) and config.value(key) != field.default
     }
+    if config.sweep.prune and not only_times:
+        settings["eval.every"] = repr(config.eval.every)
     # By the first version's keys, which stored studies have.
     inputs = {
         n: [r.model.key, *(d.tokenised_by(1).key for d in (r.train_data, r.valid_data))]

@@ -1,10 +1,9 @@
-"""Chooses points with Optuna. The study lives in a journal file, which is safe on shared disks."""
+"""Chooses points with Optuna."""
 
 import json
 import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 
 import optuna
 from optuna.distributions import (
@@ -14,12 +13,12 @@ from optuna.distributions import (
     IntDistribution,
 )
 from optuna.exceptions import ExperimentalWarning
-from optuna.trial import TrialState
+from optuna.storages import BaseStorage
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from nodewise.analysis.study_records import INTERRUPTED, Point, Study, Trial
+from nodewise.analysis.study_records import INTERRUPTED, Point, Study, Trial, maximises
 from nodewise.core.config.sections.studies import Range
 from nodewise.workflow.plan.sweep_space import SweepSpec, is_whole_number
-from nodewise.workflow.sweeps.journal import open_journal
 
 _RANDOM_TRIALS = 5
 # How often to ask the sampler, by whether the space is finite. After that we take a valid point
@@ -30,17 +29,15 @@ _MAX_ASKS = {True: 10, False: 200}
 class Search:
     """The Optuna study, for the length of one transaction of the trial store.
 
-    Our trial files are the source of truth, and Optuna is told the results that it missed.
+    It is made in memory, from our own records. What it proposes is noted in `study`.
     """
 
-    def __init__(
-        self, sweep: SweepSpec, journal: Path, study: Study, trials: list[Trial], seed: int
-    ) -> None:
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._sweep = sweep
-        self._distributions = {key: _distribution(key, v) for key, v in sweep.space.items()}
-        self._study = open_journal(journal, study, trials, self._distributions)
-        self._sync_study(study, {trial.asked: trial for trial in trials})
+    def __init__(self, sweep: SweepSpec, study: Study, trials: list[Trial], seed: int) -> None:
+        self._sweep, self._record, self._study = sweep, study, empty_study(study)
+        self._distributions = {key: distribution(key, v) for key, v in sweep.space.items()}
+        asked = {trial.asked: trial for trial in trials if trial.asked is not None}
+        for number in range(max(study.asked or 0, max(asked, default=-1) + 1)):
+            self._study.add_trial(self._recall(number, asked.get(number)))
         with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
             self._study.sampler = optuna.samplers.TPESampler(
                 # With a fixed seed, each transaction would propose the first points again.
@@ -68,9 +65,12 @@ class Search:
             return None
         is_given = finite and (bool(first) or len(tried) < _RANDOM_TRIALS)
         for trial in self._ask(0 if is_given else _MAX_ASKS[finite], fallback):
-            point = {key: _decode(trial.params[key]) for key in self._distributions}
+            point = {key: decode(trial.params[key]) for key in self._distributions}
+            self._record.asked = trial.number + 1
             if is_fresh(point):
                 return trial.number, point
+            if point not in tried:
+                self._record.passed_over[trial.number] = point
             # The sampler learns to avoid pruned points, but takes no note of failed ones.
             self._study.tell(trial, state=TrialState.FAIL if point in tried else TrialState.PRUNED)
         return None
@@ -82,18 +82,44 @@ class Search:
             self._study.enqueue_trial({key: json.dumps(value) for key, value in fallback.items()})
             yield self._study.ask(self._distributions)
 
-    def _sync_study(self, study: Study, trials: Mapping[int | None, Trial]) -> None:
-        for asked in self._study.get_trials(states=[TrialState.RUNNING]):
-            trial = trials.get(asked.number)
-            if trial is None or (trial.state, trial.reason) == ("FAIL", INTERRUPTED):
-                self._study.tell(asked.number, state=TrialState.FAIL)
-            elif trial.state == "COMPLETE":
-                self._study.tell(asked.number, [trial.values[name] for name in study.objectives])
-            elif not trial.is_open:
-                self._study.tell(asked.number, state=TrialState.PRUNED)
+    def _recall(self, number: int, trial: Trial | None) -> FrozenTrial:
+        """One earlier proposal, as the sampler is to learn from it."""
+        study, state = self._record, TrialState.PRUNED
+        point = trial.point if trial else study.passed_over.get(number)
+        if point is None or (trial and (trial.state, trial.reason) == ("FAIL", INTERRUPTED)):
+            return create_trial(state=TrialState.FAIL)
+        values = None
+        if trial and study.ranking([trial]):
+            state, values = TrialState.COMPLETE, [trial.values[name] for name in study.objectives]
+        elif trial and trial.is_open and not trial.standings:
+            state = TrialState.RUNNING
+        # It ranks pruned trials by their scores, and so learns from those that wait at a rung too.
+        scores = rung_scores(study, trial) if trial and trial.state != "FAIL" else []
+        listed = {key for key, given in self._sweep.space.items() if isinstance(given, list)}
+        return create_trial(
+            state=state,
+            values=values,
+            params={key: json.dumps(v) if key in listed else v for key, v in point.items()},
+            distributions=self._distributions,
+            intermediate_values=dict(enumerate(scores)),
+        )
 
 
-def _distribution(key: str, values: list[object] | Range) -> BaseDistribution:
+def empty_study(
+    study: Study, name: str | None = None, storage: BaseStorage | None = None
+) -> optuna.Study:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    directions = ["maximize" if maximises(each) else "minimize" for each in study.objectives]
+    return optuna.create_study(study_name=name, storage=storage, directions=directions)
+
+
+def rung_scores(study: Study, trial: Trial) -> list[float]:
+    """In the objective's direction. With several objectives, Optuna takes no such scores."""
+    sign = 1 if maximises(study.objectives[0]) else -1
+    return [] if study.objectives[1:] else [sign * at.score for at in trial.standings]
+
+
+def distribution(key: str, values: list[object] | Range) -> BaseDistribution:
     """Listed values are encoded as JSON, since they may be lists and Optuna stores only scalars."""
     if isinstance(values, list):
         return CategoricalDistribution(list(dict.fromkeys(map(json.dumps, values))))
@@ -102,5 +128,5 @@ def _distribution(key: str, values: list[object] | Range) -> BaseDistribution:
     return FloatDistribution(values.low, values.high, log=values.log)
 
 
-def _decode(value: object) -> object:
+def decode(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Runs one trial on this job's nodes, and reads its values."""
+"""Launches one trial on this job's nodes and records how it ended. A timing is all in here."""
 
 import contextlib
 import shutil
@@ -6,30 +6,25 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from nodewise.analysis.estimate.run_setup import UNTIMED_STEPS, record_setup
 from nodewise.analysis.study_records import DIVERGED, OUT_OF_MEMORY, Trial
 from nodewise.cluster.failures import LaunchFailed
 from nodewise.cluster.launch import launch
-from nodewise.cluster.launchers.copy_back import copy_back_leftovers
 from nodewise.core.config.loader import with_values
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.specs.tasks import TrainTask
-from nodewise.core.storage.files import last_lines, read_json, read_lines, wait_for_file
+from nodewise.core.storage.files import last_lines, read_lines
 from nodewise.core.storage.run_folder import RunFolder, StudyFolder
 from nodewise.engines.registry import with_engine_command
-from nodewise.errors import Diverged, UserError
-from nodewise.models.checkpoints.folders import last_whole_step
+from nodewise.errors import Diverged
 from nodewise.workflow.jobs.damage import mending
 from nodewise.workflow.jobs.job import Job
-from nodewise.workflow.jobs.prepare_run import has_ended, prepare_run, task_for_best_step
-from nodewise.workflow.jobs.rollback import roll_back
 from nodewise.workflow.jobs.status import Status
 from nodewise.workflow.plan.identity import total_steps
 
-_SAVE_EVERY_S, _VISIBLE_S = 10, 90
-# Failures that need not repeat.
-_TRANSIENT = ("echo", "fault", "hung", "lost")
+_SAVE_EVERY_S = 10
 _REASONS = {"out_of_memory": OUT_OF_MEMORY, "diverged": DIVERGED}
 
 
@@ -52,7 +47,7 @@ class TrialRun:
                 self._measure(self._run.folder, floor)
                 self._trial.state = "COMPLETE"
             except _TooSlow:
-                self._read_values(RunFolder(self._run.folder), ["throughput"])
+                self._read_speed(RunFolder(self._run.folder))
                 self._trial.state, self._trial.reason = "PRUNED", "clearly slower than the best"
 
     def time_again(self) -> None:
@@ -63,26 +58,6 @@ class TrialRun:
         shutil.rmtree(place := self._run.folder / "again", ignore_errors=True)
         with self._recording_failure():
             self._measure(place, 0)
-
-    def train(self, objectives: list[str]) -> None:
-        """Trains to the end, resuming if it can.
-
-        Checkpoints are deleted once the values are read.
-        """
-        own, restarts = RunFolder(self._run.folder), self._run.config.cluster.max_restarts
-        with self._recording_failure():
-            while True:
-                try:
-                    if mending(self._job, self._run, lambda: self._train(objectives)):
-                        break
-                except LaunchFailed as error:
-                    if error.failure.kind not in _TRANSIENT or not restarts or self._job.cause:
-                        raise
-                    restarts -= 1
-            self._read_values(own, objectives)
-            self._trial.state = "COMPLETE"
-        for folder in (own.checkpoints, own.engine):
-            shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
     def _recording_failure(self) -> Iterator[None]:
@@ -130,43 +105,7 @@ class TrialRun:
 
         mending(self._job, run, time_steps)
         self._require_steps(own, steps)
-        self._read_values(own, ["throughput"])
-
-    def _train(self, objectives: list[str]) -> bool:
-        """False if it was rolled back, and must be launched again."""
-        run, own = self._run, RunFolder(self._run.folder)
-        picks_by_reward = run.config.train.seeks_best and run.config.method.generates
-        if "eval/accuracy" not in objectives and not picks_by_reward:
-            run = run.model_copy(
-                update={"config": with_values(run.config, {"eval.max_new_tokens": 0})}
-            )
-        copy_back_leftovers(run)
-        task = prepare_run(run).task
-        is_evaluated = any(name.startswith("eval/") for name in objectives)
-
-        def launch_trial(task: TrainTask) -> None:
-            wanted = [model for model in task.evaluate if model == "trained" and is_evaluated]
-            self._launch(task.model_copy(update={"purpose": "trial", "evaluate": wanted}))
-
-        self._job.saves = True
-        try:
-            launch_trial(task)
-            if is_evaluated and not self._job.cause and (last := task_for_best_step(task)):
-                launch_trial(last)
-        except LaunchFailed as error:
-            if self._job.cause or not (step := error.failure.step):
-                raise
-            roll_back(task, step, error.failure.message)
-            return False
-        finally:
-            self._job.has_progressed |= last_whole_step(own.checkpoints) > task.done
-        # Ranks that were asked to stop end without an error, and before their last step.
-        if not has_ended(run, task.steps):
-            raise self._job.interruption()
-        waits = 0 if self._job.cause else _VISIBLE_S
-        if is_evaluated and not wait_for_file(own.evaluation("trained"), waits):
-            raise self._job.interruption()
-        return True
+        self._read_speed(own)
 
     def _launch(self, task: TrainTask, watch: Callable[[], None] = lambda: None) -> None:
         job, trial, own = self._job, self._trial, RunFolder(task.run.folder)
@@ -207,20 +146,17 @@ class TrialRun:
         if not any(line["step"] >= steps for line in read_lines(own.metrics)):
             raise self._job.interruption()
 
-    def _read_values(self, own: RunFolder, objectives: list[str]) -> None:
+    def _read_speed(self, own: RunFolder) -> None:
         trial, steps = self._trial, read_lines(own.metrics)
-        trial.memory_gb = round(max(s.get("perf/max_memory_allocated_gb", 0) for s in steps), 2)
-        for name in objectives:
-            if name == "throughput":
-                timed = [s for s in steps[UNTIMED_STEPS:] if "perf/tokens_per_s" in s] or steps[-1:]
-                trial.measurements.append(statistics.median(s["perf/tokens_per_s"] for s in timed))
-                value = statistics.fmean(trial.measurements)
-            elif name.startswith("eval/"):
-                value = read_json(own.evaluation("trained"))[name.removeprefix("eval/")]
-                if value is None:
-                    raise UserError(f"sweep.objective {name} needs rows with references.")
-            else:
-                value = statistics.fmean(
-                    step.get(name) or 0 for step in steps[-max(1, len(steps) // 10) :]
-                )
-            trial.values[name] = value
+        trial.memory_gb = peak_memory_gb(steps)
+        trial.measurements.append(throughput(steps))
+        trial.values["throughput"] = statistics.fmean(trial.measurements)
+
+
+def peak_memory_gb(steps: list[dict[str, Any]]) -> float:
+    return float(round(max(s.get("perf/max_memory_allocated_gb", 0) for s in steps), 2))
+
+
+def throughput(steps: list[dict[str, Any]]) -> float:
+    timed = [s for s in steps[UNTIMED_STEPS:] if "perf/tokens_per_s" in s] or steps[-1:]
+    return float(statistics.median(s["perf/tokens_per_s"] for s in timed))

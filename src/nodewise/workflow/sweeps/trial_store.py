@@ -27,6 +27,7 @@ from nodewise.workflow.jobs import liveness
 from nodewise.workflow.jobs.earlier import set_aside
 from nodewise.workflow.plan.plan import Plan
 from nodewise.workflow.plan.stored_tokens import sweep_token_warnings
+from nodewise.workflow.sweeps.weights import keep_only_best
 
 _NOT_RETRIED = (OUT_OF_MEMORY, DIVERGED)
 
@@ -62,7 +63,7 @@ class TrialStore:
                     note(f"The settings changed. The earlier study is kept in {kept}.")
                 objectives = ["throughput"] if plan.scale else plan.run.config.sweep.objectives
                 study = Study(id=uuid.uuid4().hex, identity=spec.identity, objectives=objectives)
-                study.tokenising = TOKENISING
+                study.tokenising, study.asked = TOKENISING, 0
             study.status, study.is_over_budget, study.submission = (
                 "running",
                 False,
@@ -71,7 +72,8 @@ class TrialStore:
             study.curves = plan.scale.curves if plan.scale else {}
             write_text(self.folder.config, to_yaml(plan.recorded), PRIVATE)
             study.save(self.folder)
-        for warning in sweep_token_warnings(plan.sweep):
+        others = plan.sweep.warnings if plan.sweep else []
+        for warning in [*sweep_token_warnings(plan.sweep), *others]:
             note(f"Warning: {warning}.")
         self.abandon(lambda trial: trial.submission != self._submission or self._owns(trial))
 
@@ -87,8 +89,21 @@ class TrialStore:
                 study_records.read_trials(self.folder),
             )
             assert study is not None
+            sweep = self._plan.sweep
+            # A command with other settings may close the study of an earlier one.
+            space = sweep.space if sweep and sweep.identity == study.identity else None
+            if space:
+                # Optuna is slow to import, and the submitting host seldom needs it.
+                from nodewise.workflow.sweeps import journal
+
+                if study.asked is None:
+                    journal.migrate(self.folder, study, trials)
             yield study, trials
+            if not study.only_times:
+                keep_only_best(self.folder, study, trials)
             study_records.write_results(self.folder, study, trials)
+            if space:
+                journal.write_journal(self.folder, space, study, trials)
 
     def _owns(self, trial: Trial) -> bool:
         return (trial.submission, trial.worker) == (self._submission, self._worker)
@@ -147,6 +162,20 @@ def has_points_to_retry(folder: StudyFolder) -> bool:
         and trial.reason not in (*_NOT_RETRIED, INTERRUPTED)
         for trial in study_records.read_trials(folder)
     )
+
+
+def revisit_finished_sweep(plan: Plan) -> None:
+    """Migrates its journal, and has it run again if its best trial's model is wanted and absent."""
+    if not (plan.sweep and plan.is_done("sweep")):
+        return
+    folder = plan.folder.sweep
+    # The results stand without it, as on a disk that is read-only or full.
+    with contextlib.suppress(NodewiseError, OSError):
+        if (study := study_records.read_study(folder)) and study.asked is None:
+            with TrialStore(plan, "").transaction():
+                pass
+    if plan.run.config.sweep.export and not folder.export.exists():
+        plan.marker("sweep").unlink()
 
 
 def close_abandoned_study(plan: Plan) -> None:

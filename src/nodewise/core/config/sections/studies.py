@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PositiveInt,
@@ -12,6 +13,15 @@ from pydantic import (
 from nodewise.core.config.fields import Section, as_list, bookkeeping, result
 
 Objective = Literal["throughput", "train/loss", "reward/mean", "eval/loss", "eval/accuracy"]
+
+
+def _distinct(seeds: list[int]) -> list[int]:
+    if len(set(seeds)) < len(seeds):
+        raise ValueError("names a seed twice, which would count one run as two")
+    return seeds
+
+
+Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], AfterValidator(_distinct)]
 
 
 class Range(Section):
@@ -40,6 +50,9 @@ class Sweep(Section):
     space: dict[str, Annotated[list[Any], Field(min_length=1)] | Range] = result(
         {}, "Config keys, each with a list or `{low, high, log}`. Default: every valid layout."
     )
+    prune: bool = result(False, "End hopeless quality trials early, by their validation curves.")
+    seeds: Seeds = result([], "Train each quality trial once with each of these; the mean counts.")
+    export: bool = bookkeeping(False, "Keep the best quality trial's model in `sweep/export/`.")
 
     @property
     def objectives(self) -> list[str]:
