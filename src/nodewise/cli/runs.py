@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from nodewise.analysis.study_status import describe_study
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import DamagedFile, UserError, did_you_mean
 from nodewise.models.checkpoints.folders import last_whole_step
@@ -62,13 +63,20 @@ def _describe_state(run: RunFolder) -> str:
     listed = ", ".join(f"Slurm job {job.id} ({job.where})" for job in jobs)
     if jobs and all(job.state == "PENDING" for job in jobs):
         return f"queued    {listed}"
+    # The targets are markers, whose names start with their stage.
+    goals = {Path(target).name.partition("-")[0] for target in submission.targets}
+    studies = [run.study_of(stage) for stage in ("sweep", "scale") if stage in goals]
     if liveness.is_alive(run, submission, jobs):
-        doing = [describe(status) for status in statuses if not status.ended]
+        doing = [*map(describe_study, studies)]
+        doing += [describe(status) for status in statuses if not status.ended]
         return f"running   {'; '.join(filter(None, [*doing, listed])) or 'starting'}"
     state, step = read_state(run), last_whole_step(run.checkpoints)
     saved = f"step {step}/{state.steps} saved" if state else "nothing trained"
     if state and state.goodput is not None:
         saved += f", goodput {state.goodput:.0%}"
+    if studies:
+        described = [describe_study(study, is_alive=False) for study in studies]
+        saved = "; ".join([*described, *[saved] * ("train" in goals)])
     if all(Path(target).exists() for target in submission.targets):
         return f"finished  {saved}"
     error = reported_error(submission.folder)
