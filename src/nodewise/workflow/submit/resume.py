@@ -16,7 +16,7 @@ from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.plan.plan import Plan
 from nodewise.workflow.submit.attach import attach
 from nodewise.workflow.submit.worker_node import run_worker_node
-from nodewise.workflow.sweeps.trial_store import has_points_to_retry
+from nodewise.workflow.sweeps.trial_store import has_points_to_retry, revisit_finished_sweep
 
 
 def load_config(
@@ -80,6 +80,7 @@ def plan_or_attach(
         return plan
     if attach(plan, plan.targets(goals), may_wait):
         return make_plan(config, goals, on_slurm, with_tasks=with_tasks)
+    revisit_finished_sweep(plan)
     for stage in {"sweep", "scale"} & {*goals}:
         if plan.is_done(stage) and has_points_to_retry(plan.folder.study_of(stage)):
             plan.marker(stage).unlink()

@@ -50,7 +50,8 @@ def plan_summary(plan: Plan, goal: str, on_slurm: bool) -> str:
         where = f"{', '.join(cluster.hosts)}, by SSH" if cluster.launcher == "ssh" else platform
         lines.append(f"On {where}: {' + '.join(map(str, cluster.ranks_per_node))} ranks")
     warnings = (run_warnings if goal == "train" else input_warnings)(plan.run)
-    warnings = iter(dict.fromkeys([*warnings, *sweep_token_warnings(plan.sweep)]))
+    of_sweep = [*sweep_token_warnings(plan.sweep), *(plan.sweep.warnings if plan.sweep else ())]
+    warnings = iter(dict.fromkeys([*warnings, *of_sweep]))
     return "\n".join([*lines, *(f"Warning: {text}." for text in warnings)])
 
 
