@@ -1,70 +1,33 @@
 """Which trials a sweep runs. The ranks are replaced by a script of how fast each point is."""
 
 import random
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import optuna
 import pytest
-from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from nodewise.analysis.estimate.calibration import scenario_of
 from nodewise.analysis.estimate.layouts import predict
 from nodewise.analysis.study_records import Study, Trial, read_study, read_trials
 from nodewise.cluster.failures import LaunchFailed, from_exception
-from nodewise.core.storage.files import append_line, write_json, write_text
-from nodewise.core.storage.run_folder import RunFolder
+from nodewise.core.storage.files import write_text
 from nodewise.errors import Diverged, UserError
 from nodewise.workflow import __main__
-from nodewise.workflow.jobs import job as job_module
 from nodewise.workflow.jobs.job import Job
-from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.submit.resume import load_config, plan_or_attach
 from nodewise.workflow.sweeps import trial as trial_module
 from nodewise.workflow.sweeps.trial_store import TrialStore, close_abandoned_study
 from tests.support import runs
+from tests.support.sweeps import in_optuna, sweep
 
 MICRO = "train.micro_batch_size"
 RATES = {"train.lr": {"low": 1e-6, "high": 1, "log": True}}
 
 
-@pytest.fixture
-def scripted(monkeypatch, values):
-    """`speed` takes a config. Returns a function from more keys to a plan, and the launches."""
-    runs.prepare(values)
-    monkeypatch.setattr(job_module, "_POLL_S", 0)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def scripted(speed=lambda config: 1.0, device=None):
-        launched = []
-
-        def launch(task, cluster, places, logs, job):
-            folder, config = RunFolder(task.run.folder), task.run.config
-            launched.append(config)
-            if device:
-                write_json(folder.links, {"format_version": 1, "ranks": [device], "groups": {}})
-            line = {"perf/tokens_per_s": speed(config), "perf/max_memory_allocated_gb": 0}
-            line |= {f"timing_s/{part}": 1 for part in ("step", "compute", "optimizer")}
-            for step in task.remaining:
-                append_line(folder.metrics, line | {"step": step, "train/loss": config.train.lr})
-                job.tick()
-
-        monkeypatch.setattr(trial_module, "launch", launch)
-        return lambda keys: make_plan(runs.config_of(values | keys), {"sweep"}, False), launched
-
-    return scripted
-
-
-def _sweep(plan):
-    __main__.sweep(Job(plan, "sweep"))
-    return read_study(plan.folder.sweep), read_trials(plan.folder.sweep)
-
-
 def test_the_default_space_is_every_valid_layout_once_and_keeps_the_batch(scripted):
     plan, _ = scripted()
-    _, trials = _sweep(plan({"cluster.devices_per_node": 4, "sweep.trials": 99}))
+    _, trials = sweep(plan({"cluster.devices_per_node": 4, "sweep.trials": 99}))
     # Two KV heads allow TP 1 or 2. A rank's share of the batch of 8 bounds its micro-batch.
     largest = {(1, 1): 2, (2, 1): 4, (1, 2): 4, (2, 2): 8, (1, 4): 8}
     expected = [(m, *sizes) for sizes, most in largest.items() for m in (1, 2, 4, 8) if m <= most]
@@ -75,7 +38,7 @@ def test_a_restarted_seeded_study_proposes_new_points(scripted):
     plan, launched = scripted()
     keys = {"sweep.space": RATES | {MICRO: {"low": 1, "high": 8}}, "sweep.objective": "train/loss"}
     for count in (3, 6):
-        _sweep(plan(keys | {"sweep.trials": count}))
+        sweep(plan(keys | {"sweep.trials": count}))
     assert len({config.train.lr for config in launched}) == len(launched) == 6
     assert {config.train.micro_batch_size for config in launched} <= {1, 2, 4, 8}
 
@@ -84,18 +47,16 @@ def test_a_restarted_seeded_study_proposes_new_points(scripted):
 def test_a_damaged_or_lost_journal_is_made_anew_from_the_trials(at, scripted):
     plan, launched = scripted()
     keys = {"sweep.space": RATES | {MICRO: [1, 2]}, "sweep.objective": "train/loss"}
-    _sweep(first := plan(keys | {"sweep.trials": 3}))
+    sweep(first := plan(keys | {"sweep.trials": 3}))
     journal = first.folder.sweep.journal
     content = bytearray(journal.read_bytes())
     journal.unlink()
     if at is not None:
         content[at : at + 40 or None] = bytes(40)
         journal.write_bytes(content)
-    _, trials = _sweep(plan(keys | {"sweep.trials": 5}))
+    _, trials = sweep(plan(keys | {"sweep.trials": 5}))
     assert len({config.train.lr for config in launched}) == len(launched) == 5
-    told = optuna.load_study(
-        study_name=None, storage=JournalStorage(JournalFileBackend(str(journal)))
-    )
+    told = in_optuna(first.folder.sweep)
     assert [each.value for each in told.trials] == [trial.value for trial in trials]
     assert len([*journal.parent.glob("*.damaged-*")]) == (at is not None)
 
@@ -103,7 +64,7 @@ def test_a_damaged_or_lost_journal_is_made_anew_from_the_trials(at, scripted):
 def test_a_slow_trial_is_pruned_and_a_lucky_one_does_not_win(scripted):
     speeds = {8: iter([100, 100]), 4: iter([104, 88]), 2: iter([50]), 1: iter([80])}
     plan, launched = scripted(lambda config: next(speeds[config.train.micro_batch_size]))
-    study, trials = _sweep(made := plan({"sweep.space": {MICRO: [1, 2, 4, 8]}}))
+    study, trials = sweep(made := plan({"sweep.space": {MICRO: [1, 2, 4, 8]}}))
     assert [config.train.micro_batch_size for config in launched] == [8, 4, 2, 1, 4, 8]
     assert [trial.state for trial in trials] == ["COMPLETE", "COMPLETE", "PRUNED", "COMPLETE"]
     assert runs.column(trials[2].run_folder(made.folder.sweep), "step") == [1, 2, 3]
@@ -114,7 +75,7 @@ def test_once_a_trial_has_shown_the_device_what_cannot_fit_is_not_tried(scripted
     # Of this device's memory, 13 MB are left for tensors.
     plan, launched = scripted(device={"host": "n", "device": "NVIDIA A30", "memory_gb": 1.0125})
     keys = {"cluster.accelerator": "cuda", "train.global_batch_size": 256, "sweep.trials": 99}
-    study, trials = _sweep(plan(keys | {"sweep.space": {MICRO: [1, 2, 128, 256]}}))
+    study, trials = sweep(plan(keys | {"sweep.space": {MICRO: [1, 2, 128, 256]}}))
     assert sorted(trial.point[MICRO] for trial in trials[1:]) == [1, 2]
     assert (launched[0].train.micro_batch_size, study.too_large) == (256, 2)
 
@@ -129,9 +90,9 @@ def test_a_budget_in_device_hours_holds_and_can_be_raised(scripted, monkeypatch)
     monkeypatch.setattr(trial_module, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     plan, launched = scripted(an_hour)
     keys = {"sweep.space": RATES, "sweep.objective": "train/loss", "cluster.devices_per_node": 2}
-    assert _sweep(first := plan(keys | {"sweep.device_hours": 7}))[0].is_over_budget
+    assert sweep(first := plan(keys | {"sweep.device_hours": 7}))[0].is_over_budget
     assert len(launched) == 3
-    _sweep(second := plan(keys | {"sweep.device_hours": 10}))
+    sweep(second := plan(keys | {"sweep.device_hours": 10}))
     assert len(launched) == 5
     assert first.marker("sweep") != second.marker("sweep")
 
@@ -156,7 +117,7 @@ def test_concurrent_jobs_lose_no_result_and_leave_a_slow_trial_alone(scripted):
         others_are_done.set()
         slow.result()
     assert states == ["RUNNING"] + ["COMPLETE"] * 11
-    study, trials = _sweep(plan)
+    study, trials = sweep(plan)
     assert sorted(trial.value for trial in trials) == sorted({c.train.lr for c in launched})
     assert trials[study.best].value == min(config.train.lr for config in launched)
     assert len(plan.folder.sweep.trials_csv.read_text().splitlines()) == 1 + len(launched) == 13
@@ -177,7 +138,7 @@ def test_after_a_kill_no_trial_stays_running(objective, state, scripted):
 
     # With the controlling process killed too, the next command does the same.
     store.take(trials[0])
-    assert [trial.state for trial in _sweep(make(keys))[1]] == ["FAIL"] * (state == "FAIL") + [
+    assert [trial.state for trial in sweep(make(keys))[1]] == ["FAIL"] * (state == "FAIL") + [
         "COMPLETE"
     ]
 
@@ -234,7 +195,7 @@ def test_the_same_command_retries_a_lost_trial_once_more_but_not_one_that_diverg
     config = runs.config_of(values | {"sweep.space": {MICRO: [1, 2, 4]}})
     for _ in range(3):
         if not (plan := plan_or_attach(config, {"sweep"}, False, False)).is_done("sweep"):
-            study, trials = _sweep(plan)
+            study, trials = sweep(plan)
             write_text(plan.marker("sweep"), "")
     assert [each.train.micro_batch_size for each in launched] == [4, 2, 1, 4]
     assert trials[study.best].point == {MICRO: 4}
@@ -252,13 +213,13 @@ def test_a_trial_that_only_just_fits_on_uneven_samples_does_not_win(scripted, va
         "sweep.space": {MICRO: [2, 8]},
         "train.cuda_graphs": False,
     }
-    study, trials = _sweep(plan(keys))
+    study, trials = sweep(plan(keys))
     assert [(trial.value, trial.is_tight) for trial in trials] == [(108, True), (102, False)]
     assert study.best == 1
 
 
 def test_a_sweep_is_refused_the_best_yaml_that_it_would_replace(scripted, values):
-    _sweep(plan := scripted()[0]({"sweep.space": {"train.lr": [1e-3]}}))
+    sweep(plan := scripted()[0]({"sweep.space": {"train.lr": [1e-3]}}))
     files = [runs.write_config(values["results_dir"] / "base.yaml", values), plan.folder.sweep.best]
     assert load_config(files, [], {"train"}).train.lr == 1e-3
     for overrides, goal in ((["parallel=auto"], "train"), ([], "sweep")):
