@@ -47,6 +47,9 @@ def preprocess(job: Job) -> None:
     )
     for run in plan.sweep.variants.values() if plan.sweep else [plan.run]:
         check_inputs(run)
+    if plan.sweep and plan.run.config.sweep.prune:
+        # Only now is the length of an epoch known. This raises if trials have nowhere to compare.
+        plan.sweep.rungs()
 
 
 def convert(job: Job) -> None:
