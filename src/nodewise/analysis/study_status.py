@@ -21,7 +21,7 @@ def describe_study(folder: StudyFolder, is_alive: bool = True) -> str:
     if study is None or not trials:
         return f"{kind}: no trial yet"
     words = _WORDS if is_alive else _WORDS | {"RUNNING": "interrupted"}
-    counts = Counter(trial.state for trial in trials)
+    counts = Counter[str](trial.state for trial in trials)
     parts = ", ".join(f"{counts[s]} {word}" for s, word in words.items() if s in counts)
     text = f"{kind} of {len(trials)} trial(s): {parts}"
     if ranking := study.ranking(trials):

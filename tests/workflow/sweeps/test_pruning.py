@@ -20,6 +20,7 @@ from nodewise.workflow.sweeps import trial as trial_module
 from nodewise.workflow.sweeps.curves import standing_at
 from nodewise.workflow.sweeps.pruning import fates
 from tests.support import runs
+from tests.support.damage import command
 from tests.support.sweeps import in_optuna, sweep
 
 RUNGS = [0.2, 0.4, 0.6]
@@ -181,3 +182,10 @@ def test_no_trial_is_judged_while_another_warms_up(values):
 def test_what_cannot_work_is_refused_before_any_job(keys, message, values):
     with pytest.raises(UserError, match=message):
         make_plan(runs.config_of(values | PRUNED | keys), {"sweep"}, False)
+
+
+def test_an_epoch_too_short_to_prune_is_refused_once_it_is_tokenised(values, tmp_path):
+    keys = PRUNED | {"train.steps": None, "eval.every": 100, "cache_dir": tmp_path / "cache"}
+    with pytest.raises(UserError, match=r"none in a trial of 3 step"):
+        command(values | keys, goal="sweep")
+    assert not (tmp_path / "cache" / "models").exists()

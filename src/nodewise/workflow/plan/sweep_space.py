@@ -100,11 +100,13 @@ class SweepSpec(Spec):
             if key in _LENGTH_KEYS
         }
         runs = []
-        for run, *values in itertools.product(self.variants.values(), *ends.values()):
+        corners = itertools.product(*ends.values())
+        for run, values in itertools.product(self.variants.values(), corners):
             with contextlib.suppress(UserError):
                 config = with_values(run.config, dict(zip(ends, values, strict=True)))
                 runs.append(run.model_copy(update={"config": config}))
-        return rungs_of(runs or list(self.variants.values()))
+        # With no such run, no point is valid, and the sweep says so.
+        return rungs_of(runs) if runs else []
 
     @property
     def warnings(self) -> list[str]:

@@ -109,8 +109,11 @@ def empty_study(
     study: Study, name: str | None = None, storage: BaseStorage | None = None
 ) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    directions = ["maximize" if maximises(each) else "minimize" for each in study.objectives]
-    return optuna.create_study(study_name=name, storage=storage, directions=directions)
+    return optuna.create_study(
+        study_name=name,
+        storage=storage,
+        directions=["maximize" if maximises(each) else "minimize" for each in study.objectives],
+    )
 
 
 def rung_scores(study: Study, trial: Trial) -> list[float]:
