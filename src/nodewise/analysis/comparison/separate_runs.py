@@ -6,8 +6,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from nodewise.analysis.comparison.groups import canonical
-from nodewise.analysis.experiment_records import ONLY_STAGE, ExperimentRecord, Member, Variant
+from nodewise.analysis.experiment_records import ExperimentRecord, Member, Variant
 from nodewise.core.config import loader
+from nodewise.core.config.experiment import ONLY_STAGE
 from nodewise.core.config.schema import KEYS, Config, effect_of
 from nodewise.core.storage.checked_json import read_with_spare
 from nodewise.core.storage.run_folder import RunFolder

@@ -17,7 +17,7 @@ from nodewise.workflow.plan.make_plan import make_plan
 from nodewise.workflow.plan.plan import Plan
 from nodewise.workflow.submit.attach import attach
 from nodewise.workflow.submit.worker_node import run_worker_node
-from nodewise.workflow.sweeps.trial_store import has_points_to_retry
+from nodewise.workflow.sweeps.trial_store import has_points_to_retry, revisit_finished_sweep
 
 
 def load_experiment(
@@ -94,11 +94,12 @@ def plan_or_attach(
     # A command that is to train again would otherwise wait for a run, and then set it aside.
     if attach(plan.recorded, plan.targets(goals), may_wait and not force):
         return make_plan(config, goals, on_slurm, with_tasks=with_tasks)
-    retry_lost_trials(plan, goals)
+    revisit_studies(plan, goals)
     return plan
 
 
-def retry_lost_trials(plan: Plan, goals: Collection[str]) -> None:
+def revisit_studies(plan: Plan, goals: Collection[str]) -> None:
+    revisit_finished_sweep(plan)
     for stage in {"sweep", "scale"} & {*goals}:
         if plan.is_done(stage) and has_points_to_retry(plan.folder.study_of(stage)):
             plan.marker(stage).unlink()

@@ -17,7 +17,7 @@ from nodewise.workflow.plan.members import Member, folder_of, members_of, record
 from nodewise.workflow.plan.plan import PREPARING, Plan
 from nodewise.workflow.submit.attach import attach
 from nodewise.workflow.submit.graph import Graph, Run
-from nodewise.workflow.submit.resume import plan_or_attach, require_space_for, retry_lost_trials
+from nodewise.workflow.submit.resume import plan_or_attach, require_space_for, revisit_studies
 
 # Of these paths, those that a rule makes: as that rule spells it, and whether it is about to run.
 Producers = Callable[[Sequence[str]], Mapping[str, tuple[str, bool]]]
@@ -139,7 +139,7 @@ class Work:
             if plan.run.config.cluster.launcher == "env":
                 raise UserError("on a platform, a job is one run. Give each run a job of its own.")
             if not request.dry_run:
-                retry_lost_trials(plan, goals)
+                revisit_studies(plan, goals)
         own = {"submission": run.submission, "command": self.submission}
         run.plan = plan.model_copy(update=own).with_idle_stages(goals)
         return run
