@@ -130,6 +130,29 @@ def test_a_setting_on_the_command_line_is_never_ignored(load):
     assert [run.config.train.steps for run in load(_STAGES, sets=["train.steps=2"]).runs] == [5, 2]
 
 
+@pytest.mark.parametrize(
+    ("engine", "arguments", "can"),
+    [
+        ("swift", "", True),
+        ("swift", "tuner_type: lora", False),
+        ("llamafactory", "finetuning_type: lora", False),
+        ("verl", "actor_rollout_ref.model.lora_rank: 8", False),
+        ("megatron-lm", "", False),
+    ],
+)
+def test_a_stage_follows_another_engine_only_if_that_leaves_a_model(load, engine, arguments, can):
+    first = f"{{train.engine: {engine}, engine.args: {{{arguments}}}}}"
+    experiment = load(f"stages: {{a: {first}, b: {{}}}}")
+    if can:
+        assert [member.config.train.engine for member in members_of(experiment)] == [
+            engine,
+            "mcore",
+        ]
+    else:
+        with pytest.raises(UserError, match="no stage can follow a"):
+            members_of(experiment)
+
+
 def test_where_one_run_is_needed_an_experiment_is_refused(tmp_path):
     (file := tmp_path / "a.yaml").write_text(_STAGES)
     with pytest.raises(UserError, match="stages makes several runs"):

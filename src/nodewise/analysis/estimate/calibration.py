@@ -1,6 +1,7 @@
 """Makes a scenario, corrected by what preflight and earlier runs in `results_dir` measured."""
 
 import contextlib
+import itertools
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from nodewise.core.config.schema import Config
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.files import read_json
-from nodewise.core.storage.run_folder import RunFolder
+from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 from nodewise.errors import UserError
 from nodewise.models.costs import weight_count
 
@@ -139,9 +140,15 @@ def _earlier_runs(config: Config) -> Iterator[_Earlier]:
     """This name's first, and the newest first. Those of other names must share the nodes."""
     own, cluster = config.results_dir / config.name, config.cluster
     found = []
-    for pattern in ("*/links.json", "*/sweep/trials/*/links.json", "*/scale/trials/*/links.json"):
+    # An experiment's runs lie two folders further down, and share its cache with the others.
+    is_member = config.results_dir == ExperimentFolder(config.results_dir.parent).runs
+    is_member &= config.cache.parent == config.results_dir.parent.parent
+    results = config.cache.parent if is_member else config.results_dir
+    for run, within in itertools.product(
+        ("*", "*/runs/*"), ("", "sweep/trials/*", "scale/trials/*")
+    ):
         with contextlib.suppress(OSError):
-            paths = config.results_dir.glob(pattern)
+            paths = results.glob(str(Path(run, within, "links.json")))
             found += [(own in path.parents, path.stat().st_mtime, path) for path in paths]
     for is_own, _, path in sorted(found, reverse=True)[:_MOST_RUNS]:
         # A damaged or foreign record must not stand in the way of a run.

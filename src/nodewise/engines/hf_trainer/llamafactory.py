@@ -179,5 +179,6 @@ ENGINE = Engine(
     words=flag_words,
     checkpoint=arguments.CHECKPOINT,
     has_trained=True,
+    exports_model=lambda given: given.get("finetuning_type", "full") in ("full", "freeze"),
     reads_dataset_info=True,
 )

@@ -136,7 +136,12 @@ def _from_script(
         )
     for other in others:
         if _texts(other.arguments) != _texts(training.arguments):
-            note = f"this trains too, but only line {training.command.line} was imported."
+            # The same line runs again in a loop.
+            way = "matrix" if other.command.line == training.command.line else "stages"
+            note = (
+                f"this trains too, but only line {training.command.line} was imported. To have one"
+                f" config for all, put what differs under `{way}`."
+            )
             draft.findings.append(Finding("warning", note, line=other.command.line))
     return training.framework, training.entry.text, draft
 

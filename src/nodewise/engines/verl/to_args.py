@@ -201,4 +201,5 @@ ENGINE = Engine(
         "custom_reward_function.path",
     ),
     log="verl",
+    exports_model=lambda given: not given.get("actor_rollout_ref.model.lora_rank"),
 )

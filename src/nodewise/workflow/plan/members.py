@@ -16,6 +16,8 @@ from nodewise.core.config.loader import with_values
 from nodewise.core.config.schema import KEYS, Config, changed_results, effect_of
 from nodewise.core.storage.cache import fingerprint
 from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
+from nodewise.engines.base import given_in
+from nodewise.engines.registry import ENGINES
 from nodewise.errors import UserError
 
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
@@ -66,6 +68,7 @@ def members_of(experiment: Experiment) -> list[Member]:
     for run in experiment.runs:
         config = stand_in = with_values(run.config, shared | {"name": names[run]})
         if parent := members.get(run.parent):
+            _check_export_is_a_model(parent)
             start = dict.fromkeys(FROM_THE_EXPORT, None) | {"model.init": "pretrained"}
             config = with_values(config, start | {"model.path": str(parent.folder.export)})
             # An export has the template that it was trained with.
@@ -110,6 +113,15 @@ def _refuse_the_other_kind(experiment: Experiment, folder: ExperimentFolder) -> 
     if not experiment.is_single and (folder.state.exists() or folder.sweep.study.exists()):
         raise UserError(
             f"{folder.root} holds one run, and this config has stages or a matrix. Change name."
+        )
+
+
+def _check_export_is_a_model(parent: Member) -> None:
+    name = parent.config.train.engine
+    if name != "mcore" and not ENGINES[name].exports_model(given_in(parent.config)):
+        raise UserError(
+            f"no stage can follow {parent.source.stage}: {name} leaves adapters or a checkpoint of"
+            " its own there, and not a whole Hugging Face model."
         )
 
 

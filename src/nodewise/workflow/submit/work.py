@@ -138,7 +138,7 @@ class Work:
             plan = make_plan(config, *how, run.with_tasks, run.force)
             if plan.run.config.cluster.launcher == "env":
                 raise UserError("on a platform, a job is one run. Give each run a job of its own.")
-            if not request.dry_run:
+            if not (request.dry_run or run.is_late):
                 revisit_studies(plan, goals)
         own = {"submission": run.submission, "command": self.submission}
         run.plan = plan.model_copy(update=own).with_idle_stages(goals)
