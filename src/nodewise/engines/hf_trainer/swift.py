@@ -241,5 +241,5 @@ ENGINE = Engine(
     words=flag_words,
     checkpoint=arguments.CHECKPOINT,
     has_trained=True,
-    exports_model=lambda given: given.get("tuner_type", "full") == "full",
+    exports_model=lambda given: given.get("tuner_type", given.get("train_type")) in (None, "full"),
 )
