@@ -223,6 +223,10 @@ def test_the_demos_validation_dates_are_not_among_its_training_dates():
     rows = [list(map(*source)) for source in demo.SOURCES.values()]
     pairs = [{frozenset(re.findall(r"\d+", row["question"])) for row in own} for own in rows[2:]]
     assert len(pairs[0] | pairs[1]) == 1200
+    assert len(pairs[2] | pairs[3] | pairs[4]) == 2200
+    for row in rows[6]:
+        smallest = min(map(int, re.findall(r"\d+", row["question"])))
+        assert row["answer"] == f"#### {smallest}"
     train, valid = ({row["answer"] for row in own} for own in rows[:2])
     assert (len(train), len(valid), train & valid) == (1000, 200, set())
     assert demo.date_row(2) | {"system": ""} == {

@@ -1,9 +1,11 @@
 """The demos' tasks. No case is in both the training and the validation rows.
 
-For SFT, rewrite a date as YYYY-MM-DD. For GRPO, name the smaller of two numbers.
+For SFT, rewrite a date as YYYY-MM-DD. For GRPO, name the smaller of two numbers. For one after
+the other, give the smallest of three numbers as a marked answer.
 """
 
 import datetime
+import functools
 import itertools
 import json
 from pathlib import Path
@@ -47,11 +49,30 @@ def smallest_row(number: int) -> dict[str, str]:
     return {"system": "Be brief.", "question": question, "answer": str(low)}
 
 
+# It has no factor in common with the number of triples, 117,480.
+_TRIPLE_STRIDE = 72_607
+
+
+@functools.cache
+def _triples() -> list[tuple[int, int, int]]:
+    return list(itertools.combinations(range(10, 100), 3))
+
+
+def marked_row(number: int) -> dict[str, str]:
+    triple = _triples()[number * _TRIPLE_STRIDE % len(_triples())]
+    orders = list(itertools.permutations(triple))
+    question = "Name the smallest: {}, {}, {}".format(*orders[number % len(orders)])
+    return {"system": "Be brief.", "question": question, "answer": f"#### {triple[0]}"}
+
+
 SOURCES = {
     "demo:train": (date_row, range(1000)),
     "demo:valid": (date_row, range(1000, 1200)),
     "demo:smallest-train": (smallest_row, range(1000)),
     "demo:smallest-valid": (smallest_row, range(1000, 1200)),
+    "demo:marked-sft": (marked_row, range(1000)),
+    "demo:marked-grpo": (marked_row, range(1000, 2000)),
+    "demo:marked-valid": (marked_row, range(2000, 2200)),
 }
 
 
