@@ -44,7 +44,7 @@ def execute(work, before=lambda job: None):
     """As Snakemake does under --keep-going. Returns the error that the command would end with."""
     scheduler = SimpleNamespace(slurm_name=None, start_no_more=None)
     scheduler.freeze_config = scheduler.poll_on_change = lambda _: None
-    command, failed = controller.Controller(work), False
+    command, failed = controller.Controller(work), []
     with (
         with_forked_ranks(),
         mock.patch.object(freezing, "copy_code"),
@@ -66,10 +66,10 @@ def execute(work, before=lambda job: None):
                 leader.main(job, file, run.outputs[job])
                 lacking.remove(str(run.outputs[job]))
             except SystemExit:
-                failed = True
+                failed.append((name, job))
         if work.compares and not failed:
             compare(work.folder.root)
         try:
-            return command.fail(True, []) if failed else command.succeed()
+            return command.fail(failed, []) if failed else command.succeed()
         except NodewiseError as error:
             return error

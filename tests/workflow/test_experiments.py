@@ -5,17 +5,21 @@ import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from pytest import approx
 
+from nodewise.analysis.comparison.compare import compare
 from nodewise.analysis.experiment_records import read_experiment
 from nodewise.cli.plan import show_plan
 from nodewise.cli.runs import show_status, stop_run
 from nodewise.core.storage.files import read_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
+from nodewise.workflow import __main__ as leader
 from nodewise.workflow.plan.forecast import hours_in_all
+from nodewise.workflow.submit import summary
 from nodewise.workflow.submit.experiment_summary import plan_summary
 from tests.support import runs, tiny
 from tests.support.experiments import execute, own_jobs, planned, write_experiment
@@ -101,6 +105,29 @@ def test_a_finished_experiment_has_nothing_to_do_and_only_what_is_new_is_run(fin
     assert trains("cluster.devices_per_node=2", "train.save_every=1") == []
     assert len(trains("stages.two.train.weight_decay=0")) == 2
     assert len(trains("stages.one.train.weight_decay=0")) == 3
+
+
+def test_a_run_keeps_its_folder_as_the_matrix_and_then_its_settings_change(copy):
+    execute(copy("matrix.seed=[42]"))
+    longer = copy("matrix.seed=[42]", "stages.two.train.steps=3")
+    assert _trains(longer) == ["two.lr-0.001", "two.lr-0.0001"]
+
+
+def test_another_goal_leaves_the_comparison_as_it_is(copy):
+    execute(work := copy())
+    before = read_experiment(work.folder), work.folder.comparison.read_bytes()
+    with mock.patch.object(leader, "doctor", autospec=True), mock.patch.object(summary, "results"):
+        assert execute(copy(goal="doctor")) is None
+    assert (read_experiment(work.folder), work.folder.comparison.read_bytes()) == before
+
+
+def test_a_run_that_was_trained_again_by_itself_is_not_compared_nor_those_after_it(copy):
+    execute(work := copy())
+    first = work.runs[0].member.folder
+    execute(planned(first.config, f"results_dir={work.folder.runs}", "train.lr=0.01"))
+    found = compare(read_experiment(work.folder), work.folder.root)
+    assert [len(stage.left_out) for stage in found.stages] == [1, 2]
+    assert len(_trains(copy(dry_run=True))) == 3
 
 
 def test_a_moved_experiment_trains_nothing_and_names_its_exports_where_they_are(copy):

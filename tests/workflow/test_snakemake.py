@@ -145,21 +145,54 @@ data = {{"train": {str(common["data.train"])!r}}}
 module a:
     snakefile: SNAKEFILE
     config: {{"name": "a", "model": {{"path": {str(common["model.path"])!r}}}, "data": data}}
+module c:
+    snakefile: SNAKEFILE
+    config: {{"name": "c", "model": {{"path": "results/a/export"}}, "data": data}}
 module b:
     snakefile: SNAKEFILE
     config: {{"name": "b", "model": {{"path": "chosen"}}, "data": data}}
 rule all:
-    input: "results/b/export.json"
+    input: "results/b/export.json", "results/c/export.json"
 use rule * from a as a_*
 use rule * from b as b_*
+use rule * from c as c_*
 rule choose:
     input: "results/a/export.json"
     output: directory("chosen")
     shell: "false"
 """)
     jobs = _jobs(snakemake("-n"))
-    assert {"a_train", "a_export", "choose", "b_plan", "b_train", "b_export"} <= {*jobs}
+    assert {"a_train", "a_export", "choose", "b_plan", "b_train", "b_export", "c_plan"} <= {*jobs}
     assert "a_plan" not in jobs
+
+
+@pytest.mark.parametrize(
+    ("named", "output", "is_made"),
+    [
+        ("parts", "parts/a.jsonl", True),
+        ("parts/*.jsonl", "parts/a.jsonl", True),
+        ("parts", "parts/{name}.jsonl", True),
+        ("raw.jsonl", "{name}.jsonl", False),
+    ],
+)
+def test_data_waits_for_the_rules_that_make_its_files(new, snakemake, named, output, is_made):
+    (new / "parts").mkdir()
+    os.utime(tiny.write_rows(new / "parts" / "b.jsonl", tiny.chats(20)), (0, 0))
+    source = "raw.jsonl" if is_made else "{name}.jsonl.gz"
+    with (new / "Snakefile").open("a") as file:
+        file.write(
+            f"rule part:\n    input: {source!r}\n    output: {output!r}\n    shell: 'false'\n"
+        )
+    jobs = _jobs(snakemake("-n", "--config", f"data={{train: '{named}'}}"))
+    assert (jobs.get("part"), jobs["plan"]) == ((1, 2) if is_made else (None, 1))
+
+
+def test_data_is_not_made_again_under_a_run_that_was_planned_on_it(done, snakemake, tmp_path):
+    text = (done / "Snakefile").read_text()
+    (other := tmp_path / "Snakefile").write_text(text.replace('chats.jsonl"', 'chats.jsonl", "n"'))
+    assert "about to make made/chats.jsonl again" in snakemake(
+        "all", "n", "-s", str(other), "-c1", status=2
+    )
 
 
 def test_what_is_done_is_left_alone_whatever_snakemakes_own_triggers(done, snakemake):

@@ -1,7 +1,7 @@
 rule compare:
     """Compare the variants of an experiment, over its seeds."""
     input:
-        ancient(jobs.compared),
+        jobs.compared,
     output:
         report("{folder}/comparison.csv", category="Results", labels={"page": "table"}),
         report("{folder}/report.html", category="Results", labels={"page": "verdict"}),

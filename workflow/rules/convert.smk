@@ -1,7 +1,7 @@
 rule convert:
     """Convert the model to mcore and prove it, as a CPU job."""
     input:
-        ancient(jobs.inputs("convert")),
+        jobs.inputs("convert"),
     output:
         places.marker("convert"),
     log:

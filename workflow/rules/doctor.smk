@@ -1,7 +1,7 @@
 rule doctor:
     """Check the hosts and their network, on the nodes that training would get."""
     input:
-        ancient(jobs.inputs("doctor")),
+        jobs.inputs("doctor"),
     output:
         places.marker("doctor"),
     log:

@@ -1,7 +1,7 @@
 rule export:
     """Name a run's export, for a rule of the user's to depend on."""
     input:
-        ancient(jobs.exported),
+        jobs.exported,
         ancient(
             report(jobs.finished_reports, category="Results", labels={"page": "report"})
         ),

@@ -1,7 +1,7 @@
 rule fetch:
     """Download hub files and task data on the submitting host, which is the one with a network."""
     input:
-        ancient(jobs.inputs("fetch")),
+        jobs.inputs("fetch"),
     output:
         places.marker("fetch"),
     log:

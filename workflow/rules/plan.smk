@@ -1,7 +1,7 @@
 rule plan:
     """Plan a run whose model or data an earlier job has made, and fetch what it needs."""
     input:
-        ancient(jobs.inputs("plan")),
+        jobs.inputs("plan"),
     output:
         places.marker("plan"),
     log:

@@ -1,7 +1,7 @@
 rule preprocess:
     """Tokenise the data into the cache, as a CPU job."""
     input:
-        ancient(jobs.inputs("preprocess")),
+        jobs.inputs("preprocess"),
     output:
         places.marker("preprocess"),
     log:

@@ -1,7 +1,7 @@
 rule scale:
     """Measure strong and weak scaling, in one allocation."""
     input:
-        ancient(jobs.inputs("scale")),
+        jobs.inputs("scale"),
     output:
         places.marker("scale"),
     log:

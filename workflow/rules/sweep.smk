@@ -1,7 +1,7 @@
 rule sweep:
     """Run an Optuna study, in one allocation; or conclude one that `trials` ran."""
     input:
-        ancient(jobs.inputs("sweep")),
+        jobs.inputs("sweep"),
     output:
         places.marker("sweep"),
     log:
@@ -19,7 +19,7 @@ rule sweep:
 rule trials:
     """One of the concurrent jobs of a quality sweep."""
     input:
-        ancient(jobs.inputs("trials")),
+        jobs.inputs("trials"),
     output:
         places.marker("trials"),
     log:

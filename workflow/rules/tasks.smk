@@ -1,7 +1,7 @@
 rule tasks:
     """Run lm-evaluation-harness's tasks on the base model and the export."""
     input:
-        ancient(jobs.inputs("tasks")),
+        jobs.inputs("tasks"),
     output:
         places.marker("tasks"),
     log:

@@ -1,7 +1,7 @@
 rule train:
     """Train, evaluate and export, in one allocation."""
     input:
-        ancient(jobs.inputs("train")),
+        jobs.inputs("train"),
     output:
         places.marker("train"),
     log:

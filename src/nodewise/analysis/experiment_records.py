@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from nodewise.core.storage.files import read_stored, write_json
+from nodewise.core.storage.files import read_memo, read_stored, write_json
 from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 
 
@@ -23,6 +23,14 @@ class Member(BaseModel):
     lineage: str = ""
     # If not, whatever its folder holds is unfinished or of other settings, and is not compared.
     is_finished: bool = False
+    # The stored run that had finished. A command for the folder alone may since have replaced it.
+    run_id: str | None = None
+
+    def finish(self, folder: RunFolder) -> None:
+        self.is_finished, self.run_id = True, _run_id(folder)
+
+    def is_replaced(self, folder: RunFolder) -> bool:
+        return self.run_id not in (None, _run_id(folder))
 
 
 class Variant(BaseModel):
@@ -46,6 +54,10 @@ class ExperimentRecord(BaseModel):
 
     def save(self, folder: ExperimentFolder) -> None:
         write_json(folder.record, self.model_dump(mode="json"))
+
+
+def _run_id(folder: RunFolder) -> str | None:
+    return read_memo(folder.state, lambda state: str(state["id"]), None)
 
 
 def read_experiment(folder: ExperimentFolder) -> ExperimentRecord | None:

@@ -19,7 +19,11 @@ from nodewise.core.storage.lock import locked
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError, exit_on_error, explained
 from nodewise.workflow.jobs import liveness
-from nodewise.workflow.jobs.export_manifest import write_export_manifest
+from nodewise.workflow.jobs.export_manifest import (
+    describe_export,
+    wait_for_export,
+    write_export_manifest,
+)
 from nodewise.workflow.jobs.job import Job, JobInterrupted
 from nodewise.workflow.jobs.lm_eval_job import fetch_task_data, tasks
 from nodewise.workflow.jobs.status import Status, StatusFile
@@ -106,6 +110,8 @@ def _work(job: Job) -> None:
 
 
 def _make_plan(late: LatePlan) -> Plan:
+    if late.parent:
+        wait_for_export(RunFolder(late.parent[0]), late.parent[1])
     plan = late.make()
     write_text(plan.path, plan.model_dump_json(indent=2))
     hub_revisions.save(plan.folder.root)
@@ -134,6 +140,7 @@ def _lead(name: str, file: Path, output: Path) -> None:
         write_export_manifest(plan.folder)
     # The output that Snakemake expects is the marker, unless the plan was made after the graph.
     manifest = {"job": name, "run": plan.recorded.name, "submission": plan.submission.name}
+    manifest |= {"export": describe_export(plan.folder)} if name == "train" else {}
     for path in dict.fromkeys([output] if name == "plan" else [plan.marker(name), output]):
         write_json(path, manifest)
 

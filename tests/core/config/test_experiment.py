@@ -61,17 +61,14 @@ def test_any_value_gives_a_folder_of_its_own(load):
     assert len({name.lower() for name in names}) == len(values)
 
 
-def test_a_later_stage_starts_from_the_export_and_shares_cache_and_store(load, tmp_path):
+def test_a_later_stage_starts_from_the_export_and_shares_the_cache(load, tmp_path):
     first = "{model: {init: random, tokenizer: c/d, revision: v1}, train: {resume_from: /x}}"
     sft, rl = members_of(load(first, _STAGES))
     assert rl.config.model.model_dump(exclude_defaults=True) == {"path": str(sft.folder.export)}
     assert (str(sft.config.train.resume_from), rl.config.train.resume_from) == ("/x", None)
     assert rl.stand_in.model == sft.config.model
     assert rl.folder.root == tmp_path / "run" / "runs" / "rl"
-    assert (rl.config.cache, rl.config.tracking.uri) == (
-        tmp_path / "cache",
-        f"sqlite:///{tmp_path}/mlflow.db",
-    )
+    assert rl.config.cache == tmp_path / "cache"
 
 
 def test_later_files_add_to_stages_and_matrix_and_null_takes_back(load):

@@ -78,10 +78,14 @@ class Comparison:
 
 def compare(record: ExperimentRecord, root: Path) -> Comparison:
     results: dict[str, RunResult] = {}
-    left_out: dict[str, str] = {}
+    left_out, replaced = dict[str, str](), set[str]()
     for member in record.members:
         if not member.is_finished:
             left_out[member.folder] = "not finished"
+            continue
+        if member.is_replaced(RunFolder(root / member.folder)) or member.parent in replaced:
+            left_out[member.folder] = "trained again by itself, or after a run that was"
+            replaced.add(member.folder)
             continue
         try:
             results[member.folder] = read_result(RunFolder(root / member.folder))

@@ -7,7 +7,7 @@ from nodewise.analysis.comparison.experiment import write_comparison
 from nodewise.analysis.experiment_records import ExperimentRecord, read_experiment
 from nodewise.core.storage.csv_files import write_table
 from nodewise.core.storage.files import write_text
-from nodewise.core.storage.run_folder import ExperimentFolder
+from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 
 
 def save_record(folder: ExperimentFolder, record: ExperimentRecord) -> None:
@@ -31,7 +31,7 @@ def compare(root: Path) -> None:
     assert record is not None
     record.status = "finished"
     for member in record.members:
-        member.is_finished = True
+        member.finish(RunFolder(root / member.folder))
     conclude(folder, record)
 
 

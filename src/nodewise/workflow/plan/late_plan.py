@@ -30,6 +30,8 @@ class LatePlan(Spec):
     directory: Path
     submission: Path
     command: Path
+    # The folder of the run before it, and the output of that run's training job.
+    parent: tuple[Path, Path] | None
     # The digests of those of its files that existed at submission, and that no job makes.
     digests: dict[Path, str]
 

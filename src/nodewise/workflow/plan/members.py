@@ -63,8 +63,9 @@ def members_of(experiment: Experiment) -> list[Member]:
     shared = {
         "results_dir": str(folder.runs),
         "cache_dir": str(experiment.config.cache),
-        "tracking.uri": TrackingStore.of(experiment.config).uri,
     }
+    if experiment.config.tracking.uri:
+        shared["tracking.uri"] = TrackingStore.of(experiment.config).uri
     for run in experiment.runs:
         config = stand_in = with_values(run.config, shared | {"name": names[run]})
         if parent := members.get(run.parent):
@@ -146,6 +147,15 @@ def _names(experiment: Experiment, lineages: dict[StageRun | None, str]) -> dict
     record = read_experiment(folder_of(experiment))
     stored = {m.lineage: Path(m.folder).name for m in record.members} if record else {}
     names = {run: stored.pop(lineages[run]) for run in experiment.runs if lineages[run] in stored}
+    # Other settings have changed, so the run in the folder is extended or set aside.
+    by_point = {
+        (m.stage, repr(m.point)): stored[m.lineage]
+        for m in (record.members if record else ())
+        if m.lineage in stored
+    }
+    for run in (run for run in experiment.runs if run not in names):
+        if name := by_point.pop((run.stage, repr(run.point)), None):
+            names[run] = name
     # Some file systems take no account of case.
     taken = {name.lower() for name in names.values()}
     endings = Counter(key.rpartition(".")[2] for key in experiment.keys)

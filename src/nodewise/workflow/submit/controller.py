@@ -13,11 +13,12 @@ from nodewise.analysis.tracking.follower import sync_to_mlflow, syncing_to_mlflo
 from nodewise.analysis.tracking.sent import TrackingStore
 from nodewise.core.storage.disk_space import require_space
 from nodewise.core.storage.lock import locked
+from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError
 from nodewise.workflow.jobs.conclusion import conclude
 from nodewise.workflow.jobs.export_manifest import write_export_manifest
 from nodewise.workflow.jobs.liveness import Submission
-from nodewise.workflow.jobs.status import has_finished, reported_error, stop_request
+from nodewise.workflow.jobs.status import StatusFile, has_finished, reported_error, stop_request
 from nodewise.workflow.submit import experiment_summary, freezing, summary
 from nodewise.workflow.submit.graph import Run
 from nodewise.workflow.submit.progress import Watched, showing_progress
@@ -100,11 +101,20 @@ class Controller:
         self._exit_stack.close()
         self._print_results()
 
-    def fail(self, is_ours: bool, logs: list[str]) -> None:
-        """Unless `is_ours`, no job of ours has failed, and Snakemake has said which one has."""
+    def fail(self, jobs: Collection[tuple[str, str]], logs: list[str]) -> None:
+        """`jobs` have failed, each a run's name and a job. Snakemake has named those of others."""
+        work, is_stopped = self._work, stop_request(self._work.submission)
+        silent = NodewiseError(
+            "a job ended without saying why: it was refused, cancelled, pre-empted, or out of time"
+            " or memory. The same command resumes from the last checkpoint."
+            f"\nLogs: {', '.join([*logs, str(self._folder.logs)])}"
+        )
+        for name, job in jobs if not (is_stopped or work.experiment.is_single) else ():
+            if not reported_error(submission := work.graph.runs[name].submission):
+                with contextlib.suppress(OSError):
+                    StatusFile(submission, job).fail(silent)
         self._exit_stack.close()
-        work, errors = self._work, list(self._errors())
-        is_stopped = stop_request(work.submission)
+        errors = list(self._errors())
         if errors and work.experiment.is_single:
             raise errors[0][1]
         if errors := [each for each in errors if not str(each[1]).startswith("stopped as asked")]:
@@ -114,12 +124,8 @@ class Controller:
             raise NodewiseError(
                 "stopped as asked, and no job is left. The same command carries on."
             )
-        if is_ours:
-            raise NodewiseError(
-                "a job ended without saying why: it was refused, cancelled, pre-empted, or out of"
-                " time or memory. The same command resumes from the last checkpoint."
-                f"\nLogs: {', '.join([*logs, str(self._folder.logs)])}"
-            )
+        if jobs:
+            raise silent
 
     def _errors(self) -> Iterator[tuple[Run, NodewiseError]]:
         for run in self._active:
@@ -145,9 +151,14 @@ class Controller:
             return
         trained = {run.member.name for run in self._active if has_finished(run.submission, "train")}
         for member in record.members:
-            member.is_finished |= Path(member.folder).name in trained
-        has_failed = any(self._errors()) and not stop_request(work.submission)
-        record.status = "failed" if has_failed else "stopped"
+            if Path(member.folder).name in trained:
+                member.finish(RunFolder(folder.root / member.folder))
+        is_left = work.compares and not all(member.is_finished for member in record.members)
+        record.status = "stopped" if is_left else "finished"
+        if stop_request(work.submission):
+            record.status = "stopped"
+        elif any(self._errors()):
+            record.status = "failed"
         if work.compares:
             conclude(folder, record)
         else:

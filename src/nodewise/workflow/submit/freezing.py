@@ -33,7 +33,7 @@ def freeze(work: Work, runs: Sequence[Run], submission: Submission) -> None:
             refuse_if_run_by_itself(run.member.folder)
         write_experiment(work)
         record = work.record()
-        if runs:
+        if any({"train", "tasks"} & {*run.todo} for run in runs):
             # What they say of the runs is about to be outdated.
             for summary in (work.folder.comparison, work.folder.report, work.folder.verdict):
                 summary.unlink(missing_ok=True)
@@ -98,5 +98,6 @@ def _late_plan(work: Work, run: Run, code: Code) -> LatePlan:
         directory=work.directory,
         submission=run.submission,
         command=work.submission,
+        parent=run.parent and (run.parent.member.folder.root, run.parent.outputs["train"]),
         digests=dict(late_plan.input_digests(run.plan.run)) if run.plan else {},
     )

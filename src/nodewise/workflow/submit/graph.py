@@ -62,12 +62,12 @@ class Run:
         }.get(stage, [])
         own = (j for j in before if j in self.outputs and (job in self.todo or j not in self.todo))
         files = [str(self.outputs[each]) for each in own]
-        if stage in ("plan", "train", "sweep", "trials") and not (self.is_late and stage != "plan"):
-            files += [str(self.parent.outputs["train"])] if self.parent else []
-            files += self.generated
-        elif stage == "preprocess" and self.plan and not self.is_late:
-            files += self.generated or _local_data(self.plan)
-        return files
+        if self.parent and stage in (("plan",) if self.is_late else ("train", "sweep", "trials")):
+            files.append(str(self.parent.outputs["train"]))
+        if stage == "preprocess" and self.plan and not (self.is_late or self.generated):
+            files += _local_data(self.plan)
+        # Snakemake deletes a temp() file once the jobs that name it are done.
+        return files + self.generated * (stage not in ("fetch", "doctor"))
 
 
 class Graph:
@@ -110,7 +110,9 @@ class Graph:
         sweeps = "sweep" in run.goals or ("train" in run.goals and config.parallel.auto)
         model = [config.value(key) for key in FROM_THE_EXPORT]
         # Runs with different parents share no job, so that a parent that fails holds up no other.
-        common = [run.parent and run.parent.member.name, model, config.train.engine]
+        common: list[object] = [run.parent and run.parent.member.name, model, config.train.engine]
+        # Nor do those whose plans may fail apart, since a shared job waits for its owner's plan.
+        common += [config.rollouts and config.rollouts.rewards, config.eval.tasks]
         common += [sweeps and config.model_dump(mode="json", include={"sweep"})]
         work = {
             "preprocess": [config.data.model_dump(mode="json"), config.train.method],

@@ -3,7 +3,7 @@
 import shlex
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from nodewise.core.config.loader import with_values
 from nodewise.core.config.schema import Config
 from nodewise.core.garbage_collection import collect_rarely
 from nodewise.errors import UserError, exit_on_error
-from nodewise.workflow.jobs.export_manifest import describe_export
+from nodewise.workflow.jobs.export_manifest import as_the_job_saw_it, describe_export
 from nodewise.workflow.plan import late_plan
 from nodewise.workflow.plan.code_snapshot import Code
 from nodewise.workflow.plan.plan import PLAN_FILE, STAGES, Plan
@@ -22,7 +22,7 @@ from nodewise.workflow.submit.graph import job_name
 from nodewise.workflow.submit.places import Places
 from nodewise.workflow.submit.resume import refuse_own_best
 from nodewise.workflow.submit.settings import read_settings
-from nodewise.workflow.submit.snakemake_api import Hook, Invocation
+from nodewise.workflow.submit.snakemake_api import Hook, Invocation, Jobs, unless_newer
 from nodewise.workflow.submit.work import Request, Work
 
 _RULES = ("all", "plan", *STAGES, "trials", "export", "compare")
@@ -113,16 +113,26 @@ class Rules:
     def for_jobs(self) -> Any:
         return self.places.model_dump(mode="json")
 
-    def start(self, jobs: list[tuple[str, Any]], hook: Hook) -> None:
+    def check_inputs_stay(self, outputs: Collection[str]) -> None:
+        """A rule may run for another of its outputs, which planning does not foresee."""
+        planned = (run for run in self.work.runs if not run.is_late)
+        if file := next((f for run in planned for f in run.generated if f in outputs), None):
+            raise UserError(
+                f"a rule is about to make {file} again, but training was planned on it as it is."
+                " Name that rule's missing outputs as the only targets first."
+            )
+
+    def start(self, jobs: Jobs, hook: Hook) -> None:
         if any(rule not in ("all", "export") for rule, _ in jobs):
             self._controller = Controller(self.work)
             self._controller.start({w.run for _, w in jobs if hasattr(w, "run")}, hook)
 
-    def end(self, has_succeeded: bool, has_failed_job: bool, logs: list[str]) -> None:
+    def end(self, has_succeeded: bool, failed: Jobs, logs: list[str]) -> None:
         if self._controller and has_succeeded:
             self._controller.succeed()
         elif self._controller:
-            self._controller.fail(has_failed_job, logs)
+            jobs = [(w.run, job_name(rule, w.key)) for rule, w in failed if hasattr(w, "run")]
+            self._controller.fail(jobs, logs)
         elif has_succeeded:
             Controller(self.work).report_if_done()
 
@@ -137,12 +147,16 @@ class Rules:
         def of_job(wildcards: Any) -> list[str]:
             if self._is_job:
                 return []
-            return self.work.graph.runs[wildcards.run].inputs(job_name(rule, wildcards.key))
+            run, job = self.work.graph.runs[wildcards.run], job_name(rule, wildcards.key)
+            files = run.inputs(job)
+            return files if job in run.todo else unless_newer(files, run.outputs[job])
 
         return of_job
 
     def exported(self, wildcards: Any) -> list[str]:
         """The inputs of `export`."""
+        if self._is_job:
+            return []
         folder = self._spelt_one_way(wildcards.folder)
         name = self.places.root.name if self.places.is_single else folder.name
         run = self.work.graph.runs.get(name)
@@ -151,7 +165,8 @@ class Rules:
             raise UserError(
                 f"{wildcards.folder} is no run that is to be trained. There is {known}."
             )
-        return [str(run.outputs[stage]) for stage in run.final_stages]
+        files = [str(run.outputs[stage]) for stage in run.final_stages]
+        return files if run.todo else unless_newer(files, run.member.folder.export_manifest)
 
     def finished_reports(self, wildcards: Any) -> list[str]:
         """For `--report`. It is no output, since the job writes it."""
@@ -160,10 +175,16 @@ class Rules:
 
     def export_text(self, wildcards: Any) -> str:
         name = self.places.root.name if self.places.is_single else Path(wildcards.folder).name
-        return describe_export(self.places.folder(name)) if self._executes else ""
+        if not self._executes:
+            return ""
+        run = self.work.graph.runs[name]
+        seen = "train" in run.todo and as_the_job_saw_it(run.outputs["train"])
+        return seen or describe_export(run.member.folder)
 
     def compared(self, wildcards: Any) -> list[str]:
         """The inputs of `compare`."""
+        if self._is_job:
+            return []
         self._spelt_one_way(wildcards.folder)
         return self.work.graph.outputs_of(["train", "tasks"])
 
@@ -220,6 +241,8 @@ class Rules:
         return of_job
 
     def compare_command(self, _: Any) -> str:
+        if self._is_job:
+            return ""
         return leader_command(freezing.code_of(self.work), "compare", self.places.root)
 
 

@@ -1,11 +1,13 @@
 """From Snakemake's `config`, wherever that was set, to the experiment that it describes."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nodewise.core.config import loader, yaml_text
 from nodewise.core.config.experiment import Experiment, expand
+from nodewise.core.text_files import read_text
 from nodewise.errors import UserError
 from nodewise.workflow.submit import snakemake_api
 from nodewise.workflow.submit.resume import load_experiment
@@ -38,9 +40,8 @@ def _as_typed(workflow: Any) -> dict[_Path, list[tuple[Any, Any]]]:
     """
     found: dict[_Path, list[tuple[Any, Any]]] = {}
     for file, theirs in snakemake_api.config_files(workflow):
-        if theirs.get("__use_yte__"):
-            continue
-        ours = dict(_leaves(yaml_text.read(file)[0], ()))
+        is_template = re.search("^__use_yte__", read_text(file), re.MULTILINE)
+        ours = dict(_leaves(theirs if is_template else yaml_text.read(file)[0], ()))
         for path, value in _leaves(theirs, ()):
             for start in range(len(path)) if path in ours else ():
                 found.setdefault(path[start:], []).append((value, ours[path]))
@@ -48,7 +49,7 @@ def _as_typed(workflow: Any) -> dict[_Path, list[tuple[Any, Any]]]:
 
 
 def _leaves(tree: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
-    if isinstance(tree, Mapping | list):
+    if isinstance(tree, Mapping | list) and tree:
         for name, inner in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from _leaves(inner, (*path, name))
     else:
@@ -57,7 +58,14 @@ def _leaves(tree: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
 
 def _respelt(tree: Any, path: _Path, typed: Mapping[_Path, list[tuple[Any, Any]]]) -> Any:
     if isinstance(tree, Mapping):
-        return {name: _respelt(inner, (*path, name), typed) for name, inner in tree.items()}
+        names = list(tree)
+        if path == ("stages",):
+            # Snakemake puts the keys of the command line first, and stages run in their order.
+            written = [
+                *dict.fromkeys(each[1] for each in typed if each[:-1] and each[0] == "stages")
+            ]
+            names.sort(key=lambda name: written.index(name) if name in written else len(written))
+        return {name: _respelt(tree[name], (*path, name), typed) for name in names}
     if isinstance(tree, list | tuple):
         return [_respelt(inner, (*path, number), typed) for number, inner in enumerate(tree)]
     plain = tree if isinstance(tree, str | int | float | None) else str(tree)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import os
 import shutil
 import sys
 import time
@@ -14,10 +15,13 @@ from typing import Any, Protocol
 from nodewise.cluster.slurm import commands
 from nodewise.core.storage.files import read_json, wait_for_file, write_json
 from nodewise.errors import NodewiseError, UserError, exit_on_error
+from nodewise.workflow.submit.input_paths import files_at, spellings
 
 _EAGER_POLLS = 5
 _FOR_JOBS, _ANCHOR = "for-jobs.json", "snakemake.json"
-_NEW_DAG = {"ignore_incomplete": False, "lock_warn_only": True, "nolock": True}
+
+# Our name of each job's rule, with its wildcards.
+Jobs = list[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,31 @@ class Client(Protocol):
 
     def for_jobs(self) -> Any: ...
 
-    def start(self, jobs: list[tuple[str, Any]], hook: "Hook") -> None: ...
+    def check_inputs_stay(self, outputs: Collection[str]) -> None: ...
 
-    def end(self, has_succeeded: bool, has_failed_job: bool, logs: list[str]) -> None: ...
+    def start(self, jobs: Jobs, hook: "Hook") -> None: ...
+
+    def end(self, has_succeeded: bool, failed: Jobs, logs: list[str]) -> None: ...
+
+
+def _jobs_of(client: Client, jobs: Collection[Any]) -> Jobs:
+    return [(client.names[job.name], job.wildcards) for job in jobs if job.name in client.names]
+
+
+def unless_newer(files: Sequence[str], output: Path) -> list[Any]:
+    """The inputs of a job that is done, with those that would only trigger it marked `ancient`.
+
+    To mark all would stop a rerun on its way, and Snakemake then skips even what is forced later.
+    """
+    from snakemake.io import ancient
+
+    def is_newer(file: Path) -> bool:
+        if not (file.exists() and output.exists()):
+            return False
+        newest = max(file.stat().st_mtime, file.lstat().st_mtime)
+        return file.is_dir() or newest > output.stat().st_mtime
+
+    return [ancient(file) if is_newer(Path(file)) else file for file in files]
 
 
 def snakemake_arguments(command_line: list[str]) -> Any:
@@ -93,10 +119,12 @@ def command_line_config(workflow: Any) -> tuple[list[Path], Mapping[str, Any], M
 
 
 def config_files(workflow: Any) -> Iterator[tuple[Path, Any]]:
-    """Every config file so far, with Snakemake's reading of it."""
+    """Every config file so far, the weakest first, with Snakemake's reading of it."""
     from snakemake.common.configfile import load_configfile
 
-    return ((Path(file), load_configfile(file)) for file in workflow.configfiles)
+    given = workflow.config_settings.configfiles
+    files = [*workflow.configfiles[len(given) :], *given]
+    return ((Path(file), load_configfile(file)) for file in files)
 
 
 def resource_function(
@@ -206,7 +234,7 @@ class Hook:
     def _decide_for_our_jobs(self) -> None:
         """Snakemake would rerun a finished job for its changed command, or after a kill."""
         workflow, persistence = self._workflow, self._workflow.persistence
-        ours = {name for client in self.clients.values() for name in client.names}
+        ours = self._ours
         for client in self.clients.values():
             workflow.dag.forcefiles.update(client.outdated())
 
@@ -222,40 +250,59 @@ class Hook:
             spare_ours(f"{what}_changed", tuple)
         spare_ours("incomplete", lambda: asyncio.sleep(0, []))
 
-    def producers(self, paths: Sequence[str]) -> dict[str, tuple[str, bool]]:
-        """The paths that a rule makes: as that rule spells each, and whether it is about to run.
-
-        Only a graph can tell the latter, so a small one is built for these files.
-        """
-        workflow, asked = self._workflow, self._workflow.dag_settings
+    def producers(self, paths: Sequence[str]) -> dict[str, dict[str, bool]]:
+        """For each path, the files in it that rules make, and whether each is about to be made."""
+        rules = list(self._workflow.rules)
+        fixed = [str(f) for rule in rules for f in rule.output if not f.contains_wildcard()]
+        has_users_rules = any(rule.output and rule.name not in self._ours for rule in rules)
         spelt = {
-            path: file
+            path: [
+                found
+                for file in files_at(path, fixed)
+                if has_users_rules or file == path
+                for found in [next(filter(self._has_rule, spellings(file)), None)]
+                if found
+            ]
             for path in paths
-            for file in reversed(_spellings(path))
-            if any(rule.is_producer(file) for rule in workflow.rules)
         }
-        if not spelt:
+        made = self._will_be_made({file for files in spelt.values() for file in files})
+        return {p: {f: made[f] for f in files if f in made} for p, files in spelt.items()}
+
+    @property
+    def _ours(self) -> set[str]:
+        return {name for client in self.clients.values() for name in client.names}
+
+    def _has_rule(self, file: str) -> bool:
+        return any(rule.is_producer(file) for rule in self._workflow.rules)
+
+    def _will_be_made(self, files: set[str]) -> dict[str, bool]:
+        """Only a graph can tell, so a small one is built for these files."""
+        from snakemake.exceptions import MissingInputException
+
+        if not files:
             return {}
-        workflow.dag_settings = replace(
-            asked,
-            targets={*spelt.values()},
-            forcetargets=False,
-            until=frozenset(),
-            # Whatever is forced would become a target, and may need runs that are not planned yet.
-            forcerun=frozenset(),
-        )
+        workflow, asked = self._workflow, self._workflow.dag_settings
+        # Whatever is forced would become a target, and may need runs that are not planned yet.
+        unforced = {"forcetargets": False, "until": frozenset(), "forcerun": frozenset()}
+        forced = {*map(str, asked.forcerun), *(asked.targets if asked.forcetargets else ())}
+        incomplete = getattr(workflow.execution_settings, "ignore_incomplete", False)
+        workflow.dag_settings = replace(asked, targets=files, **unforced)
         try:
-            incomplete = getattr(workflow.execution_settings, "ignore_incomplete", False)
-            self._prepare(asked.forceall, **_NEW_DAG | {"ignore_incomplete": incomplete})
-            forced = {*map(str, asked.forcerun), *(asked.targets if asked.forcetargets else ())}
+            self._prepare(asked.forceall, incomplete, lock_warn_only=True, nolock=True)
             workflow.dag.forcerules.update(rule for rule in workflow.rules if rule.name in forced)
             workflow.dag.forcefiles.update(forced)
             self._decide_for_our_jobs()
             workflow.async_run(workflow.dag.init())
-            made = {str(file) for job in workflow.dag.needrun_jobs() for file in job.output}
+            outputs = {str(file) for job in workflow.dag.needrun_jobs() for file in job.output}
+            return {file: file in outputs for file in files}
+        except MissingInputException:
+            # A rule's pattern may match a file that it cannot make, and that is simply there.
+            if not any(map(os.path.exists, files)):
+                raise
         finally:
             workflow.dag_settings = asked
-        return {path: (file, file in made) for path, file in spelt.items()}
+        each = (self._will_be_made({file}) for file in files if len(files) > 1)
+        return {file: answer for found in each for file, answer in found.items()}
 
     def limit(self, resource: str, most: int) -> None:
         """Unless `--resources` or an earlier module has."""
@@ -275,10 +322,12 @@ class Hook:
 
         def start(log: Any) -> None:
             users_own(log)
+            jobs = list(workflow.dag.needrun_jobs())
             with exit_on_error():
                 for client in self.clients.values():
-                    jobs = (j for j in workflow.dag.needrun_jobs() if j.rule.name in client.names)
-                    client.start([(client.names[j.rule.name], j.wildcards) for j in jobs], self)
+                    client.check_inputs_stay({str(file) for job in jobs for file in job.output})
+                for client in self.clients.values():
+                    client.start(_jobs_of(client, jobs), self)
             self._notice_vanished_jobs()
 
         workflow._onstart = start
@@ -292,13 +341,13 @@ class Hook:
 
     def _end(self, has_succeeded: bool) -> None:
         workflow, errors = self._workflow, list[NodewiseError]()
-        failed = {job.name for job in workflow.scheduler.failed} if workflow.scheduler else set()
+        failed = workflow.scheduler.failed if workflow.scheduler else ()
         log = workflow.logger_manager.get_logfile()
         logs = [*map(str, log if isinstance(log, list) else [log])]
         with exit_on_error():
             for client in self.clients.values() if self._executes else ():
                 try:
-                    client.end(has_succeeded, bool(failed & client.names.keys()), logs)
+                    client.end(has_succeeded, _jobs_of(client, failed), logs)
                 except NodewiseError as error:
                     errors.append(error)
             if errors:
@@ -351,7 +400,10 @@ class Hook:
             for job in active:
                 if str(job.external_jobid) not in gone:
                     yield job
-                elif all(wait_for_file(Path(marker), 0) for marker in job.job.output):
+                # Only our outputs are written last. A user's may be half written.
+                elif job.job.name in self._ours and all(
+                    wait_for_file(Path(marker), 0) for marker in job.job.output
+                ):
                     executor.report_job_success(job)
                 else:
                     executor.report_job_error(job, msg="The job has left Slurm's queue. ")
@@ -383,11 +435,3 @@ class Hook:
 
         sleep.getters = getters  # type: ignore[attr-defined]
         executor.sleep = sleep
-
-
-def _spellings(path: str) -> list[str]:
-    """Snakemake compares paths as text. A rule may also make the folder that holds the file."""
-    whole, here = Path(path).expanduser().absolute(), Path.cwd()
-    forms = [Path(path), whole, *([whole.relative_to(here)] if whole.is_relative_to(here) else [])]
-    folders = [form.parent for form in forms if form.parent not in (Path(), here)]
-    return [*dict.fromkeys(map(str, [*forms, *folders]))]

@@ -16,6 +16,15 @@ from nodewise.workflow.submit.stopping import cancel_waiting_jobs
 _POLL_S, _ASK_SLURM_EVERY_S = 0.3, 3
 
 
+# A workflow may have several modules, each with a run of its own to stop.
+_handlers: dict[int, list[Callable[[], None]]] = {signal.SIGHUP: [], signal.SIGINT: []}
+
+
+def _call_handlers(number: int, _: object) -> None:
+    for handler in _handlers[number]:
+        handler()
+
+
 def redirect_output_to_log(run: RunFolder) -> None:
     run.logs.mkdir(parents=True, exist_ok=True)
     with open(os.devnull) as nothing, run.controller_log.open("a") as log:
@@ -27,13 +36,13 @@ def redirect_output_to_log(run: RunFolder) -> None:
 def handle_terminal_signals(
     run: RunFolder, submission: Submission, start_no_more: Callable[[], None]
 ) -> Iterator[None]:
-    def hang_up(*_: object) -> None:
+    def hang_up() -> None:
         redirect_output_to_log(run)
         # A job that made a late plan has changed its targets.
         current = liveness.last_submission(run) or submission
         current.model_copy(update={"is_detached": True}).save(run)
 
-    def interrupt(*_: object) -> None:
+    def interrupt() -> None:
         again = stop_request(submission.folder) is not None
         request_stop(submission.folder, now=again)
         text = "Stopping at once." if again else "Saving and stopping. Ctrl-C again stops at once."
@@ -50,9 +59,12 @@ def handle_terminal_signals(
 
     done = threading.Event()
     threading.Thread(target=cancel_on_request, daemon=True).start()
-    signal.signal(signal.SIGHUP, hang_up)
-    signal.signal(signal.SIGINT, interrupt)
+    for number, handler in ((signal.SIGHUP, hang_up), (signal.SIGINT, interrupt)):
+        _handlers[number].append(handler)
+        signal.signal(number, _call_handlers)
     try:
         yield
     finally:
         done.set()
+        _handlers[signal.SIGHUP].remove(hang_up)
+        _handlers[signal.SIGINT].remove(interrupt)

@@ -19,8 +19,8 @@ from nodewise.workflow.submit.attach import attach
 from nodewise.workflow.submit.graph import Graph, Run
 from nodewise.workflow.submit.resume import plan_or_attach, require_space_for, revisit_studies
 
-# Of these paths, those that a rule makes: as that rule spells it, and whether it is about to run.
-Producers = Callable[[Sequence[str]], Mapping[str, tuple[str, bool]]]
+# For each path: its files that a rule makes, as that rule spells them, and whether it is to run.
+Producers = Callable[[Sequence[str]], Mapping[str, Mapping[str, bool]]]
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Work:
             members = [m for m in self.members if m.source.stage == stage and m.source in goals]
             made = producers([*dict.fromkeys(p for m in members for p in _paths(m.stand_in))])
             for member in members:
-                own = [made[path] for path in _paths(member.stand_in) if path in made]
+                own = [each for p in _paths(member.stand_in) for each in made.get(p, {}).items()]
                 try:
                     self.graph.add(self._run(member, goals[member.source], own))
                 except UserError as error:
@@ -148,9 +148,14 @@ class Work:
         """As things stand before any job."""
         stored = read_experiment(self.folder)
         record = record_of(self.experiment, self.members, stored.id if stored else uuid.uuid4().hex)
+        before = {(m.folder, m.lineage): m for m in stored.members} if stored else {}
         for entry, member in zip(record.members, self.members, strict=True):
             run = self.graph.runs.get(member.name)
-            entry.is_finished = bool(run and "train" in run.goals and "train" not in run.todo)
+            if run and "train" in run.goals:
+                if "train" not in run.todo:
+                    entry.finish(member.folder)
+            elif known := before.get((entry.folder, entry.lineage)):
+                entry.is_finished, entry.run_id = known.is_finished, known.run_id
         return record
 
     def stale_summaries(self) -> Iterator[Path]:
@@ -170,7 +175,9 @@ class Work:
         if not (all(run.is_done for run in runs) and all(map(Path.exists, files))):
             return False
         # A run may have been trained again by a command of its own.
-        newest = max(run.outputs[stage].stat().st_mtime for run in runs for stage in run.goals)
+        newest = max(
+            run.outputs[stage].stat().st_mtime for run in runs for stage in run.final_stages
+        )
         is_same = read_experiment(folder) == self.record().model_copy(update={"status": "finished"})
         return is_same and newest <= folder.comparison.stat().st_mtime
 
