@@ -16,6 +16,7 @@ from nodewise.models.checkpoints.huggingface import HuggingFaceWeights, RandomWe
 from nodewise.models.valid_layouts import layout_of
 from nodewise.models.weight_map import fused_tensors
 from nodewise.trainer.entrypoints.train import run_in_group
+from nodewise.trainer.export import verified_convert
 from nodewise.trainer.model.backends import build_model, dtype_of, form_groups
 from nodewise.workflow.jobs.prepare_run import prepare_run
 from nodewise.workflow.plan.make_plan import make_plan
@@ -62,13 +63,30 @@ def _convert(spec, folder):
 
 def train(values, stop_after=None, evaluate=False):
     """Run or resume it, and return its folder."""
-    run = prepare(values)
+    run = prepare(_in_few_micro_batches(values))
     task = prepare_run(run).task
     skipped = {"evaluate": []} if stop_after or not evaluate else {}
     task = task.model_copy(update={"stop_after": stop_after, **skipped})
     cluster = run.config.cluster
-    on_ranks(sum(cluster.ranks_per_node), run_in_group, task, accelerator=cluster.accelerator)
+    on_ranks(cluster.world_size, _on_a_rank, run_in_group, task, accelerator=cluster.accelerator)
     return RunFolder(run.folder)
+
+
+def _on_a_rank(function, task, device):
+    # Comparing logits is most of a tiny export's time. The runs that evaluate still do it.
+    if device.type == "cpu" and not task.evaluate:
+        verified_convert.fits = lambda *_: False
+    function(task, device)
+
+
+def _in_few_micro_batches(values):
+    """A tiny model's time goes by the micro-batch. Two a stage still test accumulation."""
+    if "train.micro_batch_size" in values or values.get("train.method") == "grpo":
+        return values
+    config = config_of(values)
+    least = 2 * config.cluster.world_size // config.parallel.tensor
+    size, rest = divmod(config.train.global_batch_size, least)
+    return values if rest else values | {"train.micro_batch_size": size}
 
 
 def load_model(run, device):

@@ -9,10 +9,8 @@ from nodewise.models.weight_map import HF_EMBEDDING
 from tests.support import reference, runs, tiny
 from tests.support.runs import layout
 
-# Tensor parallel ranks spend most of their time on some forty messages for each micro-batch.
-_PAIRS, _FOURS = {"train__micro_batch_size": 2}, {"train__micro_batch_size": 4}
 CASES = {
-    "one rank": ("llama", layout()),
+    "one rank": ("llama", layout(train__micro_batch_size=1)),
     "TP 2": ("llama", layout(tensor=2)),
     "PP 2": ("llama", layout(pipeline=2)),
     "DP 2": ("llama", layout(data=2)),
@@ -20,18 +18,18 @@ CASES = {
     "TP 2 x PP 2 x DP 2, biases": ("qwen2", layout(2, 2, 2, train__micro_batch_size=2)),
     "TP 2 x DP 2, QK norms, untied": ("qwen3", layout(2, 1, 2, train__micro_batch_size=4)),
     "PP 2 x DP 2, untied": ("mistral", layout(1, 2, 2)),
-    "TP 2 without sequence parallel": ("qwen3", layout(2, parallel__sequence=False, **_FOURS)),
+    "TP 2 without sequence parallel": ("qwen3", layout(2, parallel__sequence=False)),
     "DP 2 without overlap": ("qwen2", layout(data=2, parallel__overlap=False)),
     "padded": ("llama", layout(2, train__micro_batch_size=4, train__packing=False)),
-    "full recompute": ("qwen3", layout(2, 1, 2, parallel__recompute="full", **_PAIRS)),
-    "selective recompute": ("qwen3", layout(2, 1, 2, parallel__recompute="selective", **_PAIRS)),
+    "full recompute": ("qwen3", layout(2, 1, 2, parallel__recompute="full")),
+    "selective recompute": ("qwen3", layout(2, 1, 2, parallel__recompute="selective")),
     "one layer recomputed": (
         "llama",
         layout(pipeline=2, parallel__recompute="full", parallel__recompute_layers=1),
     ),
     "interleaved": ("llama", layout(1, 2, 2, parallel__interleave=2)),
     "uneven stages": ("qwen2", layout(pipeline=3, parallel__stage_layers=[1, 2, 1])),
-    "last layer only": ("llama", layout(2, train__last_layers=1, **_FOURS)),
+    "last layer only": ("llama", layout(2, train__last_layers=1)),
     "frozen stages": ("qwen3", layout(1, 4, train__last_layers=2, parallel__recompute="full")),
     "frozen stage x DP 2": ("llama", layout(1, 2, 2, train__last_layers=1)),
 }
@@ -75,7 +73,7 @@ def test_gradients_of_uneven_samples_do_not_depend_on_how_they_are_split(keys, v
     torch.testing.assert_close(runs.first_gradients(values), expected, atol=1e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("keys", [layout(), layout(2, 2, **_PAIRS), layout(data=2)], ids=str)
+@pytest.mark.parametrize("keys", [layout(), layout(2, 2), layout(data=2)], ids=str)
 def test_bf16_stays_near_fp32(keys, values):
     values |= keys | {"train.precision": "bf16"}
     expected = reference.train(runs.config_of(values))

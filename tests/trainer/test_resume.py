@@ -46,10 +46,7 @@ def test_a_run_resumes_at_other_layouts_with_the_same_losses(family, values, tin
     split = layout(2, 2, train__micro_batch_size=2)
     for stop, keys in {2: split, 4: layout(data=3), 6: layout(1, 2, 2), 8: layout()}.items():
         runs.train(values | keys, stop_after=stop)
-    relay, unbroken = (
-        runs.train(values | layout(2, train__micro_batch_size=3)),
-        runs.train(values | {"name": "unbroken"}),
-    )
+    relay, unbroken = runs.train(values | layout(2)), runs.train(values | {"name": "unbroken"})
     assert not relay.earlier.exists()
     for name in ("train/loss", "train/grad_norm"):
         assert runs.column(relay, name) == approx(runs.column(unbroken, name), abs=2e-5)
@@ -146,7 +143,7 @@ def _save_as_megatron_does(run, target, device):
 
 
 def test_optimizer_state_is_stored_as_megatrons_fully_reshardable_format(values, tmp_path):
-    values |= layout(2, 1, 2, train__precision="bf16", train__micro_batch_size=2)
+    values |= layout(2, 1, 2, train__precision="bf16")
     folder = runs.train(values, stop_after=3)
     (tmp_path / "theirs").mkdir()
     on_ranks(4, _save_as_megatron_does, runs.prepare(values), tmp_path / "theirs")

@@ -126,7 +126,7 @@ def test_a_dry_run_shows_the_jobs_and_imports_no_torch(two):
 
 def test_a_killed_rank_is_named_nothing_counts_as_finished_and_the_run_resumes(two):
     folder = RunFolder(two.home / "results" / "killed")
-    sets = ["name=killed", "train.steps=150", "train.save_every=10", "train.micro_batch_size=4"]
+    sets = ["name=killed", "train.steps=150", "train.save_every=10", "train.global_batch_size=2"]
     command = ["run", "a.yaml", *(word for change in sets for word in ("--set", change))]
     more = ("--set", "cluster.devices_per_node=2", "--set", "cluster.max_restarts=0")
     process = start("nodewise", *command, *more, cwd=two.home)
@@ -175,6 +175,7 @@ def test_convert_goes_both_ways_and_an_mcore_checkpoint_can_be_the_model(two, ti
     ).read_bytes()
 
     sets = ("name=onward", f"model.path={two.b.checkpoints}", "tracking.experiment=other")
+    sets += ("train.steps=2",)
     nodewise("run", "a.yaml", *(w for change in sets for w in ("--set", change)), cwd=two.home)
     onward = read_json(two.home / "results/onward/eval/metrics.json")
     assert onward["base"]["loss"] == approx(read_json(two.b.eval_metrics)["trained"]["loss"])

@@ -25,6 +25,7 @@ def begin(values, tmp_path):
 
     def begin(changes):
         keys = values | {"train.steps": 100_000, "eval.every": 0} | changes
+        keys |= {"train.global_batch_size": 2}
         folder = RunFolder(runs.prepare(keys).folder)
         process = start("nodewise", "run", runs.write_config(tmp_path / "a", keys), cwd=tmp_path)
         started.append(process)

@@ -28,11 +28,7 @@ def _transformers_answers(model, path, new_tokens):
 
 @pytest.mark.parametrize(
     "keys",
-    [
-        layout(),
-        layout(2, 2, eval__batch_size=3, train__micro_batch_size=2),
-        layout(1, 2, 2, parallel__interleave=2),
-    ],
+    [layout(), layout(2, 2, eval__batch_size=3), layout(1, 2, 2, parallel__interleave=2)],
     ids=str,
 )
 def test_loss_and_answers_equal_transformers_before_and_after_training(keys, values, tiny_model):
