@@ -75,7 +75,7 @@ def command(values, stop_after=None, goal="train", launch=launch_forked):
             raise job.interruption()
         launch(task, cluster, paths, logs, job)
 
-    plan = make_plan(runs.config_of(values), {goal}, on_slurm=False)
+    plan = make_plan(runs.config_of(runs.in_few_micro_batches(values)), {goal}, on_slurm=False)
     with (
         mock.patch.object(signal, "signal"),
         mock.patch.object(train, "launch", stopping),

@@ -25,7 +25,7 @@ def _convert(task, device):
 
 def lead(values, stage="train", before_launch=lambda task: task):
     """Returns the run's folder, and the notes and the summary that its user would see."""
-    runs.prepare(values)
+    runs.prepare(values := runs.in_few_micro_batches(values))
     plan = make_plan(runs.config_of(values), {stage}, on_slurm=False)
     plan.submission.mkdir(parents=True)
     plan.path.write_text(plan.model_dump_json())
