@@ -85,7 +85,7 @@ def command(values, stop_after=None, goal="train", launch=launch_forked):
             raise job.interruption()
         launch(task, cluster, paths, logs, job)
 
-    plan = make_plan(runs.config_of(values), {goal}, on_slurm=False)
+    plan = make_plan(runs.config_of(runs.in_few_micro_batches(values)), {goal}, on_slurm=False)
     with with_forked_ranks(launch, stopping), contextlib.suppress(JobInterrupted):
         for stage in ("preprocess", "convert", goal):
             if not plan.is_done(stage):

@@ -124,6 +124,7 @@ def test_a_trial_that_waited_at_rungs_ends_as_an_unbroken_run(method, values, tm
         values |= {"grpo.rewards": [f"{reward}:letters"], "grpo.max_new_tokens": 6}
         values |= {"grpo.group_size": 4, "grpo.reward_workers": 1, "eval.max_new_tokens": 6}
         keys |= {"sweep.objective": "reward/mean"}
+    values |= {"train.micro_batch_size": 2}
     # The first command is stopped after a step that is no rung.
     command(values | keys, stop_after=1, goal="sweep")
     folder = command(values | keys, goal="sweep")[0].folder.sweep
