@@ -5,10 +5,14 @@ import signal
 import pytest
 
 from nodewise.analysis.tracking.sent import NO_TELEMETRY
+from nodewise.cluster.detect import local_accelerator
 from nodewise.core.garbage_collection import importing_for_good
+from nodewise.trainer.entrypoints.no_compiler import leave_compiler_out
 from nodewise.trainer.entrypoints.silence_warnings import silence_warnings
 
 silence_warnings()
+if local_accelerator() == "cpu":
+    leave_compiler_out()
 os.environ.update(NO_TELEMETRY, HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
 for variable in ("MLFLOW_TRACKING_URI", "SLURM_JOB_ID"):
     os.environ.pop(variable, None)
@@ -67,6 +71,7 @@ def common(tmp_path_factory, tiny_model):
         "train.weight_decay": 0.3,
         "cluster.accelerator": "cpu",
         "eval.max_new_tokens": 6,
+        "grpo.reward_workers": 1,
     }
 
 

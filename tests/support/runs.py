@@ -81,7 +81,8 @@ def _on_a_rank(function, task, device):
 
 def _in_few_micro_batches(values):
     """A tiny model's time goes by the micro-batch. Two a stage still test accumulation."""
-    if "train.micro_batch_size" in values or values.get("train.method") == "grpo":
+    is_chosen = any(key.startswith(("train.micro_batch_size", "sweep.")) for key in values)
+    if is_chosen or values.get("train.method") == "grpo":
         return values
     config = config_of(values)
     least = 2 * config.cluster.world_size // config.parallel.tensor
