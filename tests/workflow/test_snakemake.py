@@ -177,7 +177,7 @@ rule choose:
 )
 def test_data_waits_for_the_rules_that_make_its_files(new, snakemake, named, output, is_made):
     (new / "parts").mkdir()
-    os.utime(tiny.write_rows(new / "parts" / "b.jsonl", tiny.chats(20)), (0, 0))
+    os.utime(tiny.write_rows(new / "parts" / "b.jsonl", tiny.chats(20)), (1, 1))
     source = "raw.jsonl" if is_made else "{name}.jsonl.gz"
     with (new / "Snakefile").open("a") as file:
         file.write(

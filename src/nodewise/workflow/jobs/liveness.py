@@ -42,8 +42,8 @@ def last_submission(run: RunFolder) -> Submission | None:
 
 
 def controller_of(run: RunFolder) -> str | None:
-    whole = experiment_of(run)
-    return holder_of(run.lock("controller")) or (whole and holder_of(whole.lock("controller")))
+    whole = experiment_of(run) or run
+    return holder_of(run.lock("controller")) or holder_of(whole.lock("controller"))
 
 
 def experiment_of(run: RunFolder) -> ExperimentFolder | None:

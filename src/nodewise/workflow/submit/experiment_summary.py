@@ -40,7 +40,7 @@ def plan_summary(work: Work) -> str:
 
 
 def _forecast(run: Run) -> Forecast:
-    spec, folder = run.plan and run.plan.run, run.member.folder
+    spec, folder = run.plan.run if run.plan else None, run.member.folder
     goes_on = spec and not (run.is_late or run.force or why_start_afresh(folder, spec))
     return forecast(run.member.stand_in, spec, steps_held(folder) if goes_on else 0)
 

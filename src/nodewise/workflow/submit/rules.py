@@ -41,7 +41,8 @@ class Rules:
         self._frozen: dict[str, Plan] = {}
         self.is_module = bool(snakemake_api.module_name(workflow))
         self._files = snakemake_api.command_line_config(workflow)[0]
-        self._work, self._experiment = Rules.given, Rules.given and Rules.given.experiment
+        self._work = Rules.given
+        self._experiment = self._work.experiment if self._work else None
         self._controller: Controller | None = None
         self._is_job, self._executes = not workflow.is_main_process, False
         self._spelling: dict[Path, str] = {}

@@ -115,7 +115,8 @@ class Work:
         return {run: frozenset(own) for run, own in found.items() if own}
 
     def _run(self, member: Member, goals: frozenset[str], made: list[tuple[str, bool]]) -> Run:
-        request, parent = self.request, member.parent and self.graph.runs[member.parent.name]
+        request = self.request
+        parent = self.graph.runs[member.parent.name] if member.parent else None
         lacks_data = any(will_run for _, will_run in made)
         run = Run(
             member,
