@@ -86,6 +86,9 @@ def _key(key, node, definitions):
 
 def _forms(key, node, definitions, limits):
     """A form's limits are part of its line, so that a new limit is a change and no addition."""
+    if node.get("$ref") == "#":
+        yield f"{key} takes a whole config"
+        return
     if "$ref" in node:
         node = definitions[node["$ref"].rpartition("/")[2]]
     limits = limits | {name: node[name] for name in node if _LIMITS.fullmatch(name)}

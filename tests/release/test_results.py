@@ -177,7 +177,9 @@ def test_a_finished_run_is_left_as_it_is(left):
 
     assert "nothing to rerun" in nodewise("run", left.config("finished"), cwd=left.folder)
 
-    assert contents(run) == before
+    after = contents(run)
+    assert json.loads(after.pop(run / "export.json"))["path"] == str(run / "export")
+    assert after == before
     assert left.in_mlflow("finished") == tracked
     assert nodewise("status", "finished", cwd=left.folder).split()[:2] == ["finished", "finished"]
     left.assert_nothing_was_redone("finished")

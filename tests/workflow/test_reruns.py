@@ -70,7 +70,7 @@ def test_every_key_that_decides_the_weights_is_in_the_identity(values):
         if identity.results_key(changed) == identity.results_key(run):
             unnoticed.add(key)
     # These reach it through the files that they name, and a sweep has an identity of its own.
-    sweeps = {"sweep.objective", "sweep.steps", "sweep.space"}
+    sweeps = {f"sweep.{name}" for name in ("objective", "steps", "space", "prune", "seeds")}
     assert unnoticed == {*KEYED_BY_CONTENT, "grpo.rewards", *sweeps}
 
 
