@@ -28,6 +28,7 @@ def begun(values, tmp_path):
                 "engine.entry": "a.py",
                 "engine.args": {"num_layers": 2},
             }
+        values.pop("grpo.reward_workers", None)
         run = resolve_inputs(runs.config_of(values | keys))
         (folder := RunFolder(run.folder)).train.mkdir(parents=True)
         return EngineRecorder(with_engine_command(TrainTask(run=run, steps=2))), folder
