@@ -269,7 +269,7 @@ def test_half_a_sweep_is_continued(left, monkeypatch):
     plan = make_plan(runs.config_of(left.values["sweep"]), {"sweep"}, on_slurm=False)
     plan.path.parent.mkdir()
     plan.path.write_text(plan.model_dump_json())
-    lead_job("sweep", plan.path)
+    lead_job("sweep", plan.path, plan.marker("sweep"))
     # This finds the sweep finished, and tells MLflow.
     nodewise("sweep", left.config("sweep"), cwd=left.folder)
 
