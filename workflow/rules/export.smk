@@ -3,7 +3,9 @@ rule export:
     input:
         jobs.exported,
         ancient(
-            report(jobs.finished_reports, category="Results", labels={"page": "report"})
+            report(
+                jobs.finished_reports, category="Results", labels={"page": "report"}
+            )
         ),
     output:
         "{folder}/export.json",

@@ -82,6 +82,8 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _no_surprising_conversion(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, bool | float | dict):
+            return value
         kind: Any = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and kind is not bool:
             raise ValueError("is not a switch, so it cannot be true or false")

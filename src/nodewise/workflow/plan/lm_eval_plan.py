@@ -32,6 +32,8 @@ def without_tasks(config: Config) -> Config:
 
 
 def _with(config: Config, values: dict[str, object]) -> Config:
+    if all(config.value(key) == value for key, value in values.items()):
+        return config
     return config.model_copy(update={"eval": with_values(config, values).eval})
 
 

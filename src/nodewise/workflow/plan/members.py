@@ -60,14 +60,13 @@ def members_of(experiment: Experiment) -> list[Member]:
         return [Member(run, run.config, run.config, None, lineages[run])]
 
     names, members = _names(experiment, lineages), dict[StageRun | None, Member]()
-    shared = {
-        "results_dir": str(folder.runs),
-        "cache_dir": str(experiment.config.cache),
-    }
+    values = {"results_dir": str(folder.runs), "cache_dir": str(experiment.config.cache)}
     if experiment.config.tracking.uri:
-        shared["tracking.uri"] = TrackingStore.of(experiment.config).uri
+        values["tracking.uri"] = TrackingStore.of(experiment.config).uri
+    first = with_values(experiment.config, values)
+    shared = {key: first.value(key) for key in ("results_dir", "cache_dir", "tracking")}
     for run in experiment.runs:
-        config = stand_in = with_values(run.config, shared | {"name": names[run]})
+        config = stand_in = run.config.model_copy(update=shared | {"name": names[run]})
         if parent := members.get(run.parent):
             _check_export_is_a_model(parent)
             start = dict.fromkeys(FROM_THE_EXPORT, None) | {"model.init": "pretrained"}
@@ -179,4 +178,5 @@ def _word(value: Any) -> str:
     if isinstance(value, list | dict):
         return fingerprint(value)[:6]
     text = Path(value).name if isinstance(value, str) else str(value).lower()
+    text = f"{value:.6}" if isinstance(value, float) else text
     return text[:_LONGEST_VALUE]

@@ -87,7 +87,9 @@ class Plan(Spec):
         )
 
     def with_idle_stages(self, goals: Collection[str]) -> "Plan":
-        stages = dict.fromkeys([*PREPARING, "sweep", *self.final_stages(goals)])
+        stages = dict.fromkeys(
+            [*PREPARING, *["sweep"] * bool(self.sweep), *self.final_stages(goals)]
+        )
         return self.model_copy(update={"idle": list(filter(self.is_done, stages))})
 
     def final_stages(self, goals: Collection[str]) -> list[str]:
@@ -108,7 +110,7 @@ class Plan(Spec):
             + ([self.task_data.key] if self.task_data else []),
             "preprocess": [data.key for data in self.data],
             "convert": [model.key for model in self.models],
-            "train": identity.results_key(self.run),
+            "train": stage == "train" and identity.results_key(self.run),
             "tasks": self.harness and self.harness.identity,
             "sweep": self.sweep and [self.sweep.identity, *budget],
             "scale": self.scale and [self.scale.identity, self.scale.curves],
@@ -137,6 +139,9 @@ class Plan(Spec):
         return self.set_aside_marker.exists()
 
     def is_done(self, stage: str) -> bool:
+        lacking = {"fetch": self.downloads or self.task_data, "preprocess": self.data}
+        if stage in PREPARING:
+            return not lacking.get(stage, self.models)
         folder = self.folder
         if stage == "train" and self.force and not self.is_set_aside:
             return False
@@ -153,12 +158,6 @@ class Plan(Spec):
             "scale": (folder.scale.trials_csv,),
             "doctor": (),
         }
-        if stage == "train" and self.marker(stage).exists() and export_damage(folder):
+        if not (all(map(Path.exists, results[stage])) and self.marker(stage).exists()):
             return False
-        if stage in results:
-            return all(path.exists() for path in (self.marker(stage), *results[stage]))
-        return not {
-            "fetch": self.downloads or self.task_data,
-            "preprocess": self.data,
-            "convert": self.models,
-        }[stage]
+        return stage != "train" or not export_damage(folder)

@@ -9,7 +9,7 @@ from nodewise.core.config.experiment import Experiment
 from nodewise.core.specs.files import Spec
 from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 from nodewise.errors import UserError, did_you_mean
-from nodewise.workflow.plan.members import folder_of, members_of
+from nodewise.workflow.plan.members import Member, folder_of
 
 
 class Places(Spec):
@@ -24,7 +24,7 @@ class Places(Spec):
     stages: dict[str, str]
 
     @classmethod
-    def of(cls, experiment: Experiment, directory: Path | None) -> Self:
+    def of(cls, experiment: Experiment, members: list[Member], directory: Path | None) -> Self:
         """Relative spellings start from `directory`. Without one, there are none."""
         root = folder_of(experiment).root
         typed = Path(experiment.settings.get("results_dir") or "results", root.name)
@@ -36,7 +36,7 @@ class Places(Spec):
             root=root,
             spellings=[*dict.fromkeys(map(str, forms))],
             is_single=experiment.is_single,
-            stages={member.name: member.source.stage for member in members_of(experiment)},
+            stages={member.name: member.source.stage for member in members},
         )
 
     @property

@@ -15,6 +15,7 @@ from nodewise.errors import UserError, exit_on_error
 from nodewise.workflow.jobs.export_manifest import as_the_job_saw_it, describe_export
 from nodewise.workflow.plan import late_plan
 from nodewise.workflow.plan.code_snapshot import Code
+from nodewise.workflow.plan.members import members_of
 from nodewise.workflow.plan.plan import PLAN_FILE, STAGES, Plan
 from nodewise.workflow.submit import freezing, snakemake_api, summary
 from nodewise.workflow.submit.controller import Controller
@@ -50,7 +51,8 @@ class Rules:
             self.places = Places.model_validate(frozen)
             return
         self._experiment = self._experiment or read_settings(workflow, config)
-        self.places = Places.of(self._experiment, None if self._work else Path.cwd())
+        self._members = self._work.members if self._work else members_of(self._experiment)
+        self.places = Places.of(self._experiment, self._members, None if self._work else Path.cwd())
 
     @classmethod
     def of(cls, workflow: Any, config: dict[str, Any]) -> "Rules":
@@ -81,7 +83,8 @@ class Rules:
             refuse_own_best(self._experiment, self._files, request.goals)
             if invocation.uses_conda:
                 self._experiment = self._experiment.with_configs(_in_conda)
-            self._work = Work(self._experiment, request)
+                self._members = members_of(self._experiment)
+            self._work = Work(self._experiment, request, self._members)
             self._work.plan(hook.producers)
             summary.say_what_is_set_aside(self._work)
         work, runs = self.work, self.work.runs

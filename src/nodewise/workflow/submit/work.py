@@ -35,9 +35,11 @@ class Request:
 
 
 class Work:
-    def __init__(self, experiment: Experiment, request: Request) -> None:
+    def __init__(
+        self, experiment: Experiment, request: Request, members: list[Member] | None = None
+    ) -> None:
         self.experiment, self.request, self.folder = experiment, request, folder_of(experiment)
-        self.members, self.directory = members_of(experiment), Path.cwd()
+        self.members, self.directory = members or members_of(experiment), Path.cwd()
         self.submission = self.folder.submissions / submission_name()
         self.graph = Graph(request.on_slurm)
 
