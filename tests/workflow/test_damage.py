@@ -36,7 +36,7 @@ def made(tmp_path_factory, common):
     values = common | {"results_dir": root / "results", "cache_dir": root / "cache"}
     values |= {"model.path": tiny.model(kept / "model", num_hidden_layers=2)}
     values |= {"train.steps": 6, "train.save_every": 2, "train.global_batch_size": 4}
-    values |= {"eval.max_new_tokens": 0}
+    values |= {"eval.max_new_tokens": 0, "train.micro_batch_size": 2}
     unbroken = command(values | {"results_dir": kept})[0].folder
     command(values, stop_after=4)
     shutil.copytree(root, kept / "stopped")
