@@ -111,6 +111,9 @@ def test_a_dry_run_lists_every_job_before_the_data_exists_and_writes_no_result(n
     assert _jobs(snakemake("-n", "publish")) == each | {"data": 1, "export": 1, "publish": 1}
     jobs = _jobs(snakemake("-n", "--config", "matrix={seed: [1, 2, 3]}"))
     assert (jobs["data"], jobs["train"], jobs["export"], jobs["compare"]) == (1, 6, 6, 1)
+    with (new / "config.yaml").open("a") as file:
+        file.write("matrix: {train.lr: [0.1], seed: [1]}\n")
+    assert "runs/two.lr-0.1.seed-2/" in snakemake("-n", "--config", "matrix={seed: [2]}")
     assert _jobs(snakemake("-n", "convert")) == {"data": 1, "plan": 1, "convert": 1}
     assert not (new / "results" / "study").exists()
 

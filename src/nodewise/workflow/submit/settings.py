@@ -59,11 +59,9 @@ def _leaves(tree: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
 def _respelt(tree: Any, path: _Path, typed: Mapping[_Path, list[tuple[Any, Any]]]) -> Any:
     if isinstance(tree, Mapping):
         names = list(tree)
-        if path == ("stages",):
-            # Snakemake puts the keys of the command line first, and stages run in their order.
-            written = [
-                *dict.fromkeys(each[1] for each in typed if each[:-1] and each[0] == "stages")
-            ]
+        if path in (("stages",), ("matrix",)):
+            # Snakemake puts the keys of the command line first, but here the order matters.
+            written = [*dict.fromkeys(each[1] for each in typed if each[:-1] and each[:1] == path)]
             names.sort(key=lambda name: written.index(name) if name in written else len(written))
         return {name: _respelt(tree[name], (*path, name), typed) for name in names}
     if isinstance(tree, list | tuple):
