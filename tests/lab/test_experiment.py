@@ -90,7 +90,8 @@ def test_stages_rates_and_seeds_from_one_command_through_a_kill(lab):
     losses = [row for row in compared if (row["stage"], row["metric"]) == ("more", "eval/loss")]
     assert [row["n"] for row in losses] == ["3", "3"]
     shown = " ".join(text for text, _ in browser.sections(folder.report).values())
-    assert all(f"{float(row['mean']):.4f}" in shown for row in losses)
+    assert "Stage more: train.lr=0.001 wins" in shown
+    assert all(f">{float(row['mean']):.4f}<" in folder.report.read_text() for row in losses)
     client = MlflowClient(f"sqlite:///{shutil.copy(home / 'results' / 'mlflow.db', lab.folder)}")
     (parent,) = client.search_runs(["1"], "run_name = 'study'")
     assert parent.info.status == "FINISHED"
