@@ -1,7 +1,7 @@
 # For snakemake --sdm conda, which copies this file alone. `make lock` writes the pins.
+# It has no `nodefaults`, which conda may look up as a channel.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.12
   - pip

@@ -241,6 +241,6 @@ def test_the_graphs_and_the_report_show_a_finished_experiment(done, snakemake, t
 
 def test_the_conda_environment_stands_alone_and_has_the_locks_versions():
     environment = yaml_text.read(CHECKOUT / "envs" / "ranks.yaml")[0]
-    assert environment["channels"] == ["conda-forge", "nodefaults"]
+    assert environment["channels"] == ["conda-forge"]
     locked = (CHECKOUT / "envs" / "ranks-cuda13.txt").read_text().splitlines()
     assert environment["dependencies"][-1] == {"pip": locked}
