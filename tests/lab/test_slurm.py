@@ -24,7 +24,7 @@ def _snakemake(lab, *files, target=()):
 
 
 def _rule(job):
-    return job["Comment"].removeprefix("rule_")
+    return job["Comment"].split("_")[1]
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ def test_the_tasks_run_as_submitted_in_a_job_of_their_own_and_on_a_bare_host(lab
     shutil.rmtree(lab.home / ".cache" / "huggingface" / "datasets")
     output = finish(process)
 
-    jobs = {job["Comment"]: job for job in lab.jobs()[earlier:]}
+    jobs = {job["Comment"].partition("_wildcards")[0]: job for job in lab.jobs()[earlier:]}
     assert [(name, job["NumNodes"], job["Partition"]) for name, job in jobs.items()] == [
         ("rule_train", "2", "gpu"),
         ("rule_tasks", "1", "gpu"),
