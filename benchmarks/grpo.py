@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import GROUP_SIZE, MICRO_BATCHES, Measurement, Rollouts
+from benchmarks.workloads import GROUP_SIZE, MICRO_BATCHES, WARM_UP_STEPS, Measurement, Rollouts
 
 # Nearly every group gets unequal rewards, so no answer is left out of training.
 _REWARD = "def noise(completions):\n    return [sum(map(ord, text)) % 101 for text in completions]"
@@ -64,7 +64,8 @@ def nodewise(work: Rollouts, **settings: float) -> Measurement:
             lambda step, _: [Question(prompt, {}) for prompt in _prompts(work, step)],
             Reference(model, None, offload=False) if grpo.kl_coef else None,
         )
-        metrics = [steps.step(step) for step in range(7)][2:]
+        metrics = [steps.step(step) for step in range(WARM_UP_STEPS + work.timed_steps)]
+        metrics = metrics[WARM_UP_STEPS:]
         decoding = None if work.mean_length else _seconds_a_token(decoder, work)
         ours.profiled(lambda: steps.step(7))
     assert all(0 < step["train/grad_norm"] < math.inf for step in metrics)
@@ -92,7 +93,7 @@ def _seconds_a_token(decoder: Any, work: Rollouts) -> float:
     def seconds(tokens: int) -> float:
         prompts = [prompt for prompt in _prompts(work, 0) for _ in range(GROUP_SIZE)]
         requests = [Request(prompt, tokens, seed) for seed, prompt in enumerate(prompts)]
-        times = timeit.repeat(lambda: list(decoder.generate(requests)), repeat=5, number=1)
+        times = timeit.repeat(lambda: list(decoder.generate(requests)), repeat=3, number=1)
         return statistics.median(times)
 
     # One token comes from the prefill, and the decoder makes eight at a time.

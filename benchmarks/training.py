@@ -36,6 +36,7 @@ def _line_up(
     loop, trl = (functools.partial(Contender, "peers", f) for f in ("transformers_loop", "trl"))
     our_grpo, trl_grpo = (functools.partial(Contender, "grpo", f) for f in ("nodewise", "trl"))
     qwen, llama = data / "configs" / "Qwen2-0.5B", data / "configs" / "Llama-3.2-3B"
+    qwen3 = data / "configs" / "Qwen3-1.7B"
     rows = data / "gsm8k" / "train.jsonl"
     return {
         "qwen": (
@@ -92,6 +93,24 @@ def _line_up(
             lambda: Rollouts("The same, 128 x 8", qwen, 128, max_new_tokens=2048, mean_length=256),
             {"nodewise": our_grpo()},
         ),
+        "prompt": (
+            lambda: Rollouts(
+                "Qwen3-1.7B, long prompt, 16 x 8, 2,048 + 256", qwen3, 16, 2048, micro_batch_size=8
+            ),
+            {"nodewise": our_grpo()},
+        ),
+        "reasoning": (
+            lambda: Rollouts(
+                "Qwen3-1.7B, reasoning, 32 x 8, 256 + about 1,024",
+                qwen3,
+                prompt_tokens=256,
+                max_new_tokens=4096,
+                mean_length=1024,
+                micro_batch_size=8,
+                timed_steps=3,
+            ),
+            {"nodewise": our_grpo()},
+        ),
     }
 
 
@@ -118,7 +137,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds configs/<model>/config.json and gsm8k/")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--work", nargs="+", help="qwen llama gsm8k grpo tail queue; default: all")
+    parser.add_argument(
+        "--work", nargs="+", help="qwen llama gsm8k grpo tail queue prompt reasoning; default: all"
+    )
     parser.add_argument("--only", default="", help="a pattern for contenders' names")
     given = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")

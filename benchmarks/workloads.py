@@ -31,6 +31,7 @@ class Rollouts:
     # One id in so many ends an answer, so that lengths are geometric. With 0, none does.
     mean_length: int = 0
     micro_batch_size: int = 32
+    timed_steps: int = TIMED_STEPS
 
     @property
     def vocabulary(self) -> int:
