@@ -1,8 +1,11 @@
 """Compares each fused kernel, and its gradients, with the plain one in fp32."""
 
+import numpy as np
 import torch
 
 from nodewise.trainer.kernels.choose import Kernels, fused_kernels
+from nodewise.trainer.kernels.paging import PAGE, TILE, Paging, pages_for
+from nodewise.trainer.rollout.page_table import PageTable, Shape
 
 
 def compare_all(device, dtype):
@@ -29,20 +32,60 @@ def compare_all(device, dtype):
         logits = (draw(4, width) * 4)[:, :columns]
         sums = [k.block_sums(logits, 1.25, 512) for k in (fused_kernels(), Kernels())]
         torch.testing.assert_close(*sums, **_tolerance(torch.float32))
-    # The last has so many rows that no sequence is split.
-    for rows, groups, queries, dim in ((3, 2, 7, 64), (4, 1, 1, 24), (9, 16, 2, 8)):
-        new = [draw(rows, groups * heads, dim) for heads in (queries, 1, 1)]
-        _compare_decoding(*new, draw(2, rows + 2, groups, 192, dim))
+        _compare_sampling(logits)
+    # Rows that share a prompt: in a full tile and a further one, in a pair, and alone.
+    _compare_decoding(draw, 2, 7, 64, [(70, [0, 1, 63, 64, 65, 2, 3, 4, 5]), (1, [130])])
+    _compare_decoding(draw, 1, 1, 24, [(64, [0, 7]), (5, [3])])
+    _compare_decoding(draw, 1, 12, 8, [(9, [1, 2, 3, 4, 5, 6, 7])])
+    # So long that both the prompt and the answers are split.
+    _compare_decoding(draw, 2, 2, 128, [(530, [600, 3])])
+    parts = [x for _ in range(2) for x in (draw(7, 3, 24), 3 * draw(3, 7).float())]
+    parts[2][2], parts[3][:, 2] = 0, torch.inf
+    merged = [kernels.merge_attention(*parts) for kernels in (fused_kernels(), Kernels())]
+    torch.testing.assert_close(*merged, **_tolerance(dtype))
 
 
-def _compare_decoding(q, k, v, cache):
-    slots = torch.arange(len(q), 0, -1, device=q.device)
-    positions = torch.tensor([0, 191, 64, 33, 1, 2, 3, 4, 5], device=q.device)[: len(q)]
-    exact = cache.float().clone()
-    expected = Kernels().attend_to_cache(q.float(), k.float(), v.float(), *exact, slots, positions)
-    found = fused_kernels().attend_to_cache(q, k, v, *cache, slots, positions)
-    torch.testing.assert_close(found.float(), expected, **_tolerance(q.dtype))
-    assert torch.equal(cache.float(), exact)
+def _compare_sampling(logits):
+    both, totals = (fused_kernels(), Kernels()), Kernels().block_sums(logits, 0.3, 512)[0]
+    seeds = torch.randint(2**56, (len(logits),), device=logits.device)
+    for position in (0, 1, 70_000):
+        positions = torch.full_like(seeds, position)
+        assert torch.equal(*(k.draw(logits, 0.3, 512, totals, seeds, positions) for k in both))
+    for shifted, top_p in ((logits, 0.9), (logits - 30, 0.5)):
+        assert torch.equal(*(shifted < k.top_p_floor(shifted, 0.8, top_p) for k in both))
+
+
+def _compare_decoding(draw, groups, queries, dim, families):
+    """`families` has each prompt's length, and the cached tokens of its answers."""
+    rows = [(n, prompt, own) for n, (prompt, answers) in enumerate(families) for own in answers]
+    widths = (pages_for(max(row[1] for row in rows)), pages_for(max(row[2] for row in rows) + 1))
+    table, slots = PageTable(Shape(len(rows), *widths), 999), list(range(len(rows)))
+    for slot, (number, prompt, own) in enumerate(rows):
+        table.open(slot, number, prompt)
+        table.extend(slot, own + 1)
+    # One more row and one more tile, which only pad the step.
+    q, k, v = (draw(len(rows) + 1, groups * heads, dim) for heads in (queries, 1, 1))
+    tiles = np.vstack((table.tiles(slots), np.full((1, TILE), -1, np.int32)))
+    arrays = (*table.rows(np.arange(len(q))), tiles)
+    paging = Paging(*(torch.from_numpy(x).to(q.device) for x in arrays))
+    positions = torch.tensor([prompt + own for _, prompt, own in rows] + [0], device=q.device)
+    pool = q.new_full((table.extent, 2, groups, PAGE, dim), torch.nan)
+    cells = [table.cells(slot, np.arange(positions[slot].item())) for slot in slots]
+    for pages, places in cells:
+        pool[pages, :, :, places] = draw(len(pages), 2, groups, dim)
+
+    expected = []
+    for row, (pages, places) in enumerate(cells):
+        past = torch.cat((pool[pages, :, :, places], torch.stack((k[row], v[row]))[None]))
+        keys, values = past.float().repeat_interleave(queries, dim=2).unbind(1)
+        shares = (torch.einsum("hd,thd->th", q[row].float(), keys) / dim**0.5).softmax(0)
+        expected.append(torch.einsum("th,thd->hd", shares, values))
+    expected.append(v[-1].float().repeat_interleave(queries, dim=0))
+    pools = pool.clone(), pool.clone()
+    for kernels, own in zip((fused_kernels(), Kernels()), pools, strict=True):
+        found = kernels.attend_to_cache(q, k, v, own, positions, paging)
+        torch.testing.assert_close(found.float(), torch.stack(expected), **_tolerance(q.dtype))
+    torch.testing.assert_close(*pools, atol=0, rtol=0, equal_nan=True)
 
 
 def _tolerance(dtype):

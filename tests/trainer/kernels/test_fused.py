@@ -17,6 +17,15 @@ def _interpreted(device):
     # Triton's own helpers were decorated before the switch was set.
     importlib.reload(triton.language.standard)
     importlib.reload(triton.language)
+    # The interpreter takes a loop's bounds by `int`, which NumPy refuses for its 1-D scalars.
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index
     compare_all(device, torch.float32)
 
 

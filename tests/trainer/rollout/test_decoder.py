@@ -3,8 +3,10 @@ import torch
 from pytest import approx
 from transformers import AutoModelForCausalLM
 
+from nodewise.trainer.kernels.paging import PAGE
 from nodewise.trainer.rollout import decoder
 from nodewise.trainer.rollout.interface import Request, Sampling
+from nodewise.trainer.rollout.kv_cache import Cache
 from tests.support import decoding, runs
 from tests.support.decoding import STOPS
 from tests.support.ranks import on_ranks
@@ -68,8 +70,22 @@ def test_a_group_shares_one_prefill_and_finished_slots_are_refilled_at_once(valu
     assert sizes == [50, 2, 50, 3, 50, 3, 1, 1, 1, 1, 1]
 
 
-def test_fewer_sequences_run_at_once_where_memory_is_short(values):
-    one_slot = 64 * 4 * 2 * 2 * 8 * 4
-    asked = [Request([n] * 50, 2) for n in range(6)]
-    (sizes,) = on_ranks(1, _pack_sizes, runs.prepare(values), asked, 99, 5 * one_slot)
-    assert sizes == [100, 2] * 3
+@pytest.mark.parametrize(
+    "keys", [layout(), pytest.param(layout(1, 2), marks=pytest.mark.slow)], ids=str
+)
+def test_answers_that_give_way_resume_with_the_same_tokens(keys, values):
+    decoding.assert_short_memory_changes_nothing(runs.prepare(values | keys))
+
+
+def _pages_used(run, asked, device):
+    model, sizes = runs.load_model(run, device), []
+    grow = Cache.grow
+    Cache.grow = lambda cache, pages: sizes.append(pages) or grow(cache, pages)
+    list(decoder.Decoder(model, Sampling(tuple(range(263))), 99, False).generate(asked))
+    return sizes
+
+
+def test_the_cache_holds_a_prompt_once_and_of_an_answer_only_what_it_has(values):
+    asked = [Request([7] * 3 * PAGE, 5 * PAGE, seed) for seed in range(4)]
+    # A page for padding, 3 for the prompt, one for each answer, and a quarter more.
+    assert on_ranks(1, _pages_used, runs.prepare(values), asked) == [[10]]

@@ -25,10 +25,13 @@ class Kernels:
     softmax_gradient: Callable[..., Tensor] = plain.softmax_gradient
     attend_to_cache: Callable[..., Tensor] = plain.attend_to_cache
     block_sums: Callable[..., tuple[Tensor, Tensor]] = plain.block_sums
+    top_p_floor: Callable[..., Tensor] = plain.top_p_floor
+    draw: Callable[..., Tensor] = plain.draw
+    merge_attention: Callable[..., tuple[Tensor, Tensor]] = plain.merge_attention
 
 
 def fused_kernels() -> Kernels:
-    from nodewise.trainer.kernels import decode, norm, rotary, softmax, swiglu
+    from nodewise.trainer.kernels import decode, merge, norm, rotary, sampling, softmax, swiglu
 
     return Kernels(
         rms_norm=norm.rms_norm,
@@ -38,7 +41,10 @@ def fused_kernels() -> Kernels:
         log_sum_exp=softmax.log_sum_exp,
         softmax_gradient=softmax.softmax_gradient,
         attend_to_cache=decode.attend_to_cache,
-        block_sums=decode.block_sums,
+        block_sums=sampling.block_sums,
+        top_p_floor=sampling.top_p_floor,
+        draw=sampling.draw,
+        merge_attention=merge.merge_attention,
     )
 
 

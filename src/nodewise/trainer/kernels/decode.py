@@ -1,113 +1,162 @@
-"""What decoding needs: one token's attention on a KV cache, and sums over blocks of logits."""
+"""One token's attention on a paged KV cache.
+
+Some programs take a prompt for all its answers at once, and the others one answer's own tokens.
+Each leaves a part of the result, and a second kernel joins the parts.
+"""
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-# With fewer programs than this, each sequence is split among several.
-_PROGRAMS, _MAX_SPLITS = 256, 16
+from nodewise.trainer.kernels.paging import PAGE, TILE, Paging
 
-
-@triton.jit(do_not_specialize=["capacity"])
-def _attend(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, out: tl.tensor, totals: tl.tensor, capacity: tl.tensor,
-    SCALE: tl.constexpr, GROUPS: tl.constexpr, QUERIES: tl.constexpr, DIM: tl.constexpr,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLIT: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program takes one KV group of one sequence, and every so-manyth block of its past."""
-    pair, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    head, column = tl.arange(0, HEADS), tl.arange(0, WIDTH)[None, :]
-    real, inside = column < DIM, (head[:, None] < QUERIES) & (column < DIM)
-    position = tl.load(positions + pair // GROUPS).to(tl.int32)
-    own = (tl.load(slots + pair // GROUPS) * GROUPS + pair % GROUPS) * capacity * DIM + column
-    queries = tl.load(q + (pair * QUERIES + head[:, None]) * DIM + column, inside, 0.0)
-    key = tl.load(k + pair * DIM + column, real, 0.0)
-    value = tl.load(v + pair * DIM + column, real, 0.0)
-
-    # The first part stores the new token, and starts from it.
-    first = part == 0
-    tl.store(keys + own + position * DIM, key, real & first)
-    tl.store(values + own + position * DIM, value, real & first)
-    peak = tl.where(first, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, -1e30)
-    mass = tl.zeros([HEADS], tl.float32) + first.to(tl.float32)
-    mixed = mass[:, None] * value.to(tl.float32)
-    start = part * BLOCK
-    while start < position:
-        place = start + tl.arange(0, BLOCK)
-        at, there = own + place[:, None] * DIM, (place[:, None] < position) & real
-        matched, taken = tl.load(keys + at, there, 0.0), tl.load(values + at, there, 0.0)
-        scores = tl.dot(queries, tl.trans(matched), input_precision="ieee") * SCALE
-        scores = tl.where(place[None, :] < position, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shrink, shares = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
-        mixed *= shrink[:, None]
-        mixed = tl.dot(shares.to(taken.dtype), taken, mixed, input_precision="ieee")
-        peak, mass = higher, mass * shrink + tl.sum(shares, 1)
-        start += parts * BLOCK
-
-    mass, row = tl.maximum(mass, 1e-30), (pair * QUERIES + head) * parts + part
-    tl.store(out + row[:, None] * DIM + column, mixed / mass[:, None], inside)
-    if SPLIT:
-        tl.store(totals + row, peak + tl.log(mass), head < QUERIES)
-
-
-@triton.jit(do_not_specialize=["parts"])
-def _join(
-    partial: tl.tensor, totals: tl.tensor, out: tl.tensor, parts: tl.tensor,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr,
-) -> None:  # fmt: skip
-    part, column = tl.arange(0, MOST), tl.arange(0, WIDTH)
-    row = tl.program_id(0) * parts + part
-    total = tl.load(totals + row, part < parts, -1e30)
-    shares = tl.exp(total - tl.max(total))
-    there = (part[:, None] < parts) & (column[None, :] < DIM)
-    mixed = tl.load(partial + row[:, None] * DIM + column[None, :], there, 0.0) * shares[:, None]
-    tl.store(out + tl.program_id(0) * DIM + column, tl.sum(mixed, 0) / tl.sum(shares), column < DIM)
-
-
-def attend_to_cache(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor
-) -> Tensor:
-    (rows, heads, dim), (_, groups, capacity, _) = q.shape, keys.shape
-    tile = [max(16, 1 << (size - 1).bit_length()) for size in (heads // groups, dim)]
-    block = 128 // q.element_size()
-    parts = max(1, min(_MAX_SPLITS, _PROGRAMS // (rows * groups), capacity // block))
-    partial = totals = out = q.new_empty(q.shape)
-    if parts > 1:
-        partial = q.new_empty((rows, heads, parts, dim), dtype=torch.float32)
-        totals = partial.new_empty((rows, heads, parts))
-    _attend[(rows * groups, parts)](
-        *(x.contiguous() for x in (q, k, v)),
-        *(keys, values, slots, positions, partial, totals, capacity),
-        *(dim**-0.5, groups, heads // groups, dim, *tile, block, parts > 1),
-    )
-    if parts > 1:
-        _join[(rows * heads,)](partial, totals, out, parts, dim, tile[1], _MAX_SPLITS)
-    return out
+# With fewer programs than this, each prompt and each answer is split among several.
+_PROMPT_PROGRAMS, _ANSWER_PROGRAMS, _MAX_SPLITS = 256, 1024, 16
+# The bytes of keys that a program loads at once.
+_BLOCK_BYTES = 2**14
 
 
 @triton.jit
-def _block_sums(
-    logits: tl.tensor, totals: tl.tensor, means: tl.tensor, scale: tl.tensor,
-    COLUMNS: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+def _walk(
+    queries: tl.tensor, pool: tl.tensor, pages: tl.tensor, length: tl.tensor, part: tl.tensor,
+    parts: tl.tensor, peak: tl.tensor, mass: tl.tensor, mixed: tl.tensor,
+    SCALE: tl.constexpr, GROUPS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Go on with a softmax over every so-manyth block. Returns its result and its log-sum-exp."""
+    place, column = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
+    for block in range(part, (length + BLOCK - 1) // BLOCK, parts):
+        start = block * BLOCK
+        page = tl.load(pages + start // PAGE).to(tl.int64)
+        at = pool + (page * 2 * GROUPS * PAGE + start % PAGE) * DIM + place[:, None] * DIM + column
+        there = (start + place[:, None] < length) & (column < DIM)
+        keys, values = tl.load(at, there, 0.0), tl.load(at + GROUPS * PAGE * DIM, there, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+        scores = tl.where(start + place[None, :] < length, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shrink, shares = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
+        mixed *= shrink[:, None]
+        mixed = tl.dot(shares.to(values.dtype), values, mixed, input_precision="ieee")
+        peak, mass = higher, mass * shrink + tl.sum(shares, 1)
+    mass = tl.maximum(mass, 1e-30)
+    return mixed / mass[:, None], peak + tl.log(mass)
+
+
+@triton.jit(
+    do_not_specialize=["sharing", "prompt_width", "answer_width", "prompt_parts", "answer_parts"]
+)
+def _attend(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, pool: tl.tensor, positions: tl.tensor,
+    prompt_lengths: tl.tensor, prompt_pages: tl.tensor, answer_pages: tl.tensor, tiles: tl.tensor,
+    partial: tl.tensor, totals: tl.tensor, sharing: tl.tensor, prompt_width: tl.tensor,
+    answer_width: tl.tensor, prompt_parts: tl.tensor, answer_parts: tl.tensor,
+    SCALE: tl.constexpr, GROUPS: tl.constexpr, QUERIES: tl.constexpr, DIM: tl.constexpr,
+    WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+    HEADS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    number, blocks = tl.program_id(0), (COLUMNS + BLOCK - 1) // BLOCK
-    column = number % blocks * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits + (number // blocks).to(tl.int64) * STRIDE + column, column < COLUMNS, 0.0)
-    x = tl.where(column < COLUMNS, x.to(tl.float32) * scale, -1e30)
-    peak = tl.max(x)
-    shares = tl.exp(x - peak)
-    mass = tl.sum(shares)
-    tl.store(totals + number, peak + tl.log(mass))
-    tl.store(means + number, tl.sum(shares * x) / mass)
+    """The first `sharing` programs of each KV group take prompts, for LANES queries each."""
+    group, number = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
+    column, parts = tl.arange(0, WIDTH)[None, :], prompt_parts + answer_parts
+    real, heads = column < DIM, pool + group * PAGE * DIM
+    if number < sharing:
+        rounds = (TILE * QUERIES + LANES - 1) // LANES
+        members = tiles + number // prompt_parts // rounds * TILE
+        lane = number // prompt_parts % rounds * LANES + tl.arange(0, LANES)
+        leader = tl.load(members)
+        rows = tl.load(members + lane // QUERIES, lane < TILE * QUERIES, -1)
+        if leader >= 0:
+            lanes, used = (rows * GROUPS + group) * QUERIES + lane % QUERIES, rows >= 0
+            result, sums = _walk(
+                tl.load(q + lanes[:, None] * DIM + column, used[:, None] & real, 0.0),
+                heads, prompt_pages + leader * prompt_width, tl.load(prompt_lengths + leader),
+                number % prompt_parts, prompt_parts, tl.full([LANES], -1e30, tl.float32),
+                tl.zeros([LANES], tl.float32), tl.zeros([LANES, WIDTH], tl.float32),
+                SCALE, GROUPS, DIM, WIDTH, PAGE, BLOCK,
+            )  # fmt: skip
+            lanes = lanes * parts + number % prompt_parts
+            tl.store(partial + lanes[:, None] * DIM + column, result, used[:, None] & real)
+            tl.store(totals + lanes, sums, used)
+    else:
+        row, part = (number - sharing) // answer_parts, (number - sharing) % answer_parts
+        pair, head = row * GROUPS + group, tl.arange(0, HEADS)
+        pages, inside = answer_pages + row * answer_width, (head[:, None] < QUERIES) & real
+        cached = tl.load(positions + row).to(tl.int32) - tl.load(prompt_lengths + row)
+        queries = tl.load(q + (pair * QUERIES + head[:, None]) * DIM + column, inside, 0.0)
+        key = tl.load(k + pair * DIM + column, real, 0.0)
+        value = tl.load(v + pair * DIM + column, real, 0.0)
+        page = tl.load(pages + cached // PAGE).to(tl.int64)
+
+        # The first part starts from the new token, and stores it.
+        first = part == 0
+        score = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE
+        mass = tl.zeros([HEADS], tl.float32) + first.to(tl.float32)
+        mixed, total = _walk(
+            queries, heads, pages, cached, part, answer_parts, tl.where(first, score, -1e30),
+            mass, mass[:, None] * value.to(tl.float32), SCALE, GROUPS, DIM, WIDTH, PAGE, BLOCK,
+        )  # fmt: skip
+        cell = heads + (page * 2 * GROUPS * PAGE + cached % PAGE) * DIM + column
+        tl.store(cell, key, real & first)
+        tl.store(cell + GROUPS * PAGE * DIM, value, real & first)
+        at = (pair * QUERIES + head) * parts + prompt_parts + part
+        tl.store(partial + at[:, None] * DIM + column, mixed, inside)
+        tl.store(totals + at, total, head < QUERIES)
 
 
-def block_sums(logits: Tensor, scale: float, block: int) -> tuple[Tensor, Tensor]:
-    rows, columns = logits.shape
-    totals, means = logits.new_empty((2, rows, -(-columns // block)), dtype=torch.float32)
-    _block_sums[(totals.numel(),)](
-        logits, totals, means, scale, columns, logits.stride(0), block, num_warps=1
+@triton.jit(do_not_specialize=["prompt_parts", "parts"])
+def _join(
+    partial: tl.tensor, totals: tl.tensor, prompt_lengths: tl.tensor, out: tl.tensor,
+    prompt_parts: tl.tensor, parts: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr,
+) -> None:  # fmt: skip
+    part, column = tl.arange(0, MOST), tl.arange(0, WIDTH)
+    at = tl.program_id(0) * parts + part
+    there = (part[:, None] < parts) & (column[None, :] < DIM)
+    mixed = tl.load(partial + at[:, None] * DIM + column[None, :], there, 0.0)
+    total = tl.load(totals + at, part < parts, -1e30)
+    written = (part >= prompt_parts) | (tl.load(prompt_lengths + tl.program_id(0) // HEADS) > 0)
+    total = tl.where(written, total, -1e30)
+    shares = tl.exp(total - tl.max(total))
+    mixed = tl.where(written[:, None], mixed, 0.0) * shares[:, None]
+    tl.store(out + tl.program_id(0) * DIM + column, tl.sum(mixed, 0) / tl.sum(shares), column < DIM)
+
+
+def _splits(wanted: int, programs: int, pages: int) -> int:
+    """A part of fewer than four pages is not worth its own program."""
+    return max(1, min(_MAX_SPLITS, wanted // programs, pages // 4))
+
+
+def attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, pool: Tensor, positions: Tensor, paging: Paging
+) -> Tensor:
+    (rows, heads, dim), groups = q.shape, k.shape[1]
+    queries = heads // groups
+    width, own, lanes = (
+        max(16, triton.next_power_of_2(size)) for size in (dim, queries, min(64, TILE * queries))
     )
-    return totals, means
+    block = max(16, min(PAGE, _BLOCK_BYTES // (width * q.element_size())))
+    widths = paging.prompt_pages.shape[1], paging.answer_pages.shape[1]
+    tiles = len(paging.tiles) * triton.cdiv(TILE * queries, lanes)
+    splits = (
+        _splits(_PROMPT_PROGRAMS, tiles * groups, widths[0]),
+        _splits(_ANSWER_PROGRAMS, rows * groups, widths[1]),
+    )
+    # Loads in flight take shared memory. Wide tiles and fp32 leave less, and ROCm has less.
+    stages = 1 if q.element_size() > 2 or torch.version.hip else 5 if lanes == 16 else 3
+    sharing, parts = tiles * splits[0], sum(splits)
+    partial = q.new_empty((rows, heads, parts, dim), dtype=torch.float32)
+    totals, out = partial.new_empty((rows, heads, parts)), q.new_empty(q.shape)
+    _attend[((sharing + rows * splits[1]) * groups,)](
+        *(x.contiguous() for x in (q, k, v)),
+        *(pool, positions, *paging, partial, totals, sharing, *widths, *splits),
+        *(dim**-0.5, groups, queries, dim, width, PAGE, block, TILE, own, lanes),
+        num_stages=stages,
+    )
+    most = triton.next_power_of_2(parts)
+    _join[(rows * heads,)](
+        *(partial, totals, paging.prompt_lengths, out, splits[0], parts, heads, dim, width, most),
+        num_warps=1 if most <= 8 else 4,
+    )
+    return out

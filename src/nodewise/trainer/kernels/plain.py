@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nodewise.trainer.kernels.paging import PAGE, Paging
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
@@ -72,17 +74,42 @@ def softmax_gradient(
     return total
 
 
-def attend_to_cache(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor
-) -> Tensor:
-    """Store each row's new key and value, and attend to its slot's positions up to its own.
+def merge_attention(
+    own: Tensor, own_totals: Tensor, other: Tensor, other_totals: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention over two sets of keys, and its log-sum-exp, from those over each set.
 
-    `q`, `k` and `v` are [rows, heads, dim]; the cache is [slots, KV heads, capacity, dim].
+    Results are [tokens, heads, dim], and totals [heads, tokens]. As in FlashAttention, a token that
+    has none of the other keys has a result of zero for them, and an infinite total.
     """
-    keys[slots, :, positions], values[slots, :, positions] = k, v
-    longest = int(positions.max()) + 1
-    visible = torch.arange(longest, device=q.device) <= positions[:, None, None, None]
-    past = (x[:, :, :longest].index_select(0, slots) for x in (keys, values))
+    other_totals = other_totals.masked_fill(other_totals.isposinf(), -torch.inf)
+    totals = torch.logaddexp(own_totals, other_totals)
+    a, b = ((part - totals).exp().t()[..., None] for part in (own_totals, other_totals))
+    return (own * a + other * b).to(own.dtype), totals
+
+
+def attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, pool: Tensor, positions: Tensor, paging: Paging
+) -> Tensor:
+    """Store each row's new key and value, and attend to its positions up to its own.
+
+    `q`, `k` and `v` are [rows, heads, dim].
+    """
+    (rows, groups, dim), prompts = k.shape, paging.prompt_lengths[:, None]
+    steps = torch.arange(int(positions.max()) + 1, device=q.device)
+    visible = steps <= positions[:, None, None, None]
+    # A mask does not hide a NaN, so a row repeats its last cell in place of unwritten ones.
+    places = steps.minimum(positions[:, None])
+    places += (places >= prompts) * (paging.prompt_pages.shape[1] * PAGE - prompts)
+    pages = torch.cat((paging.prompt_pages, paging.answer_pages), dim=1).long()
+    pages, places = pages.gather(1, places // PAGE), places % PAGE
+    pool[pages[:, -1], :, :, places[:, -1]] = torch.stack((k, v), dim=1)
+    heads = PAGE * torch.arange(groups, device=q.device)[:, None]
+    cells = ((pages * 2 * groups * PAGE + places)[:, None] + heads).flatten()
+    past = (
+        pool.view(-1, dim)[start:].index_select(0, cells).view(rows, groups, -1, dim)
+        for start in (0, groups * PAGE)
+    )
     # A group's queries share their keys, so they can pass for one head's several positions.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         out = F.scaled_dot_product_attention(
@@ -99,3 +126,31 @@ def block_sums(logits: Tensor, scale: float, block: int) -> tuple[Tensor, Tensor
     shares = (blocks - peaks[..., None]).exp_()
     masses = shares.sum(dim=-1)
     return peaks + masses.log(), shares.mul_(blocks).sum(dim=-1) / masses
+
+
+def top_p_floor(logits: Tensor, temperature: float, top_p: float) -> Tensor:
+    """[rows, 1]: the logits that are not below this are the fewest to have so much of the mass."""
+    best = logits.sort(descending=True).values
+    mass = (best.float() / temperature).softmax(dim=1).cumsum(dim=1)
+    return best.gather(1, (mass[:, :-1] < top_p).sum(dim=1, keepdim=True))
+
+
+def draw(
+    logits: Tensor, scale: float, block: int, totals: Tensor, seeds: Tensor, positions: Tensor
+) -> Tensor:
+    """[rows, 1]: a block by the `totals` of `block_sums`, and then a token in it."""
+    noise = _gumbel(seeds, positions, block + totals.shape[1])
+    starts = block * (totals + noise[:, block:]).argmax(dim=1, keepdim=True)
+    ids, last = starts + torch.arange(block, device=logits.device), logits.shape[1] - 1
+    scores = logits.gather(1, ids.clamp(max=last)).float() * scale + noise[:, :block]
+    return starts + scores.masked_fill_(ids > last, -torch.inf).argmax(dim=1, keepdim=True)
+
+
+def _gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
+    """A function of the seed and the position alone: SplitMix64, in wrapping signed integers."""
+    counters = positions[:, None] * count + torch.arange(count, device=seeds.device)
+    x = seeds[:, None] + counters * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * (odd - 2**64)
+    uniform = ((x >> 41).float() + (2**22 + 0.5)) * 2**-23
+    return uniform.log_().neg_().log_().neg_()

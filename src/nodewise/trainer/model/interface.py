@@ -134,6 +134,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def forward_flops(self, lengths: Sequence[int], targets: int) -> int: ...
 
+    def idle_buffers(self) -> list[Tensor]:
+        """Bytes that only an update uses. Until the next one starts, anything may be kept there."""
+        return []
+
     def scratch_buffers(self) -> list[Tensor]:
         """Memory that `infer` uses and may later replace. A CUDA graph of it must keep them."""
         return []

@@ -1,22 +1,35 @@
 """Our generator: continuous batching on the training model, at whatever layout it has."""
 
-import collections
-import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from nodewise.trainer import memory
 from nodewise.trainer.kernels.choose import Kernels, kernels_for
+from nodewise.trainer.kernels.paging import pages_for
 from nodewise.trainer.model.interface import Model
-from nodewise.trainer.packing import round_up
 from nodewise.trainer.rollout.interface import Answer, Request, Sampling
-from nodewise.trainer.rollout.kv_cache import bytes_per_token
-from nodewise.trainer.rollout.slots import Group, Slots
+from nodewise.trainer.rollout.kv_cache import Cache
+from nodewise.trainer.rollout.page_table import Shape
+from nodewise.trainer.rollout.scheduler import Scheduler
+from nodewise.trainer.rollout.slots import Slots
 
 # Shares of the spare memory: the most that the cache takes, and keeps before training has run.
 _TAKEN, _KEPT = 0.7, 0.05
+_GROWTH = 1.25
+# The most that sampling holds for each logit.
+_SAMPLING_BYTES = 32
+
+
+class _Budget(NamedTuple):
+    slots: int
+    # In pages: the most, those that idle memory holds, and those that can stay during training.
+    most: int
+    idle: int
+    keepable: int
+    graphs: int
 
 
 class Decoder:
@@ -25,7 +38,8 @@ class Decoder:
         # The plain kernels ask the device for a length, which a graph cannot.
         self._graphs = graphs and kernels_for(model.device) != Kernels()
         self._kept: Slots | None = None
-        self._has_run = False
+        # What the cache needed last time.
+        self._pages = 0
         on_cpu = model.device.type == "cpu"
         # Tokens between two looks at which sequences have finished. A look stalls a GPU.
         self._steps_at_once = 1 if on_cpu else 8
@@ -34,56 +48,65 @@ class Decoder:
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         if not requests:
             return
-        slots = self._slots_for(requests)
-        same_prompt = itertools.groupby(range(len(requests)), lambda n: requests[n].prompt)
-        waiting = collections.deque(
-            part for _, run in same_prompt for part in itertools.batched(run, slots.count)
-        )
-        # The request in each busy slot.
-        running: dict[int, int] = {}
-        while waiting or running:
+        slots, budget = self._slots_for(requests)
+        scheduler = Scheduler(requests, slots.shape, budget.most, self._steps_at_once)
+        table, running, count = scheduler.table, scheduler.running, slots.shape.slots
+
+        def grow_cache() -> None:
+            if table.extent > slots.cache.pages:
+                pages = int(_GROWTH * table.extent) if table.extent > budget.idle else budget.idle
+                slots.grow(min(budget.most, self._pages if self._pages >= table.extent else pages))
+
+        finished: list[tuple[int, Answer]] = []
+        while scheduler.has_work:
+            scheduler.make_room(slots.answers)
             # A prefill holds up all that runs, so it waits until it can fill several slots.
-            if slots.count - len(running) >= slots.count // 8:
-                while groups := self._admit(requests, waiting, running, slots.count):
-                    slots.start(groups)
-            slots.advance(list(running), self._steps_at_once)
-            for slot, answer in slots.finished(list(running)).items():
-                yield running.pop(slot), answer
-
-    def _admit(
-        self,
-        requests: Sequence[Request],
-        waiting: collections.deque[tuple[int, ...]],
-        running: dict[int, int],
-        count: int,
-    ) -> list[Group]:
-        """Move as many groups into free slots as one prefill takes."""
-        free = [slot for slot in range(count) if slot not in running]
-        groups, room = [], self._prefill_tokens
-        while waiting and len(waiting[0]) <= len(free) and room > 0:
-            taken = {free.pop(): number for number in waiting.popleft()}
-            running |= taken
-            groups.append({slot: requests[number] for slot, number in taken.items()})
-            room -= len(requests[min(taken.values())].prompt)
-        return groups
-
-    def _slots_for(self, requests: Sequence[Request]) -> Slots:
-        model, wanted = self._model, min(self._batch_size, len(requests))
-        capacity = round_up(max(len(r.prompt) + r.max_new_tokens for r in requests), 64)
-        if self._kept and self._kept.count >= wanted and self._kept.capacity >= capacity:
-            return self._kept
-        self._kept = None
-        slot = capacity * bytes_per_token(model)
-        keepable = _KEPT * (now := memory.spare_now(model.device))
-        if self._graphs and self._has_run:
-            keepable = max(keepable, memory.spare_at_peak(model.device) / 2)
-        own = torch.tensor([now // slot, int(keepable // slot), self._graphs], device=model.device)
-        if model.layout.replica_size > 1:
-            dist.all_reduce(own, dist.ReduceOp.MIN, model.groups.replica)
-        fitting, kept, graphs = own.tolist()
-        count = max(1, min(wanted, int(_TAKEN * fitting) - 1))
-        slots, self._has_run = Slots(model, self._sampling, count, capacity, bool(graphs)), True
+            if count - len(running) >= count // 8:
+                while starts := scheduler.admit(self._prefill_tokens):
+                    grow_cache()
+                    slots.start(starts, table)
+            grow_cache()
+            slots.advance(list(running), table, self._steps_at_once)
+            # Only now, so that a GPU works while the caller does.
+            yield from finished
+            done = slots.finished(list(running))
+            finished = [(scheduler.release(slot), answer) for slot, answer in done.items()]
+        self._pages = min(slots.cache.pages, max(budget.idle, int(_GROWTH * table.extent)))
         # Keeping the cache keeps its graphs. A large one must make way for the activations.
-        if graphs and count < kept:
+        if budget.graphs and slots.cache.pages <= budget.keepable:
             self._kept = slots
-        return slots
+        yield from finished
+
+    def _slots_for(self, requests: Sequence[Request]) -> tuple[Slots, _Budget]:
+        kept, self._kept = self._kept, None
+        shape = Shape(
+            min(self._batch_size, len(requests)),
+            pages_for(max(len(request.prompt) for request in requests)),
+            pages_for(max(request.max_new_tokens for request in requests)),
+        )
+        budget = self._budget(shape, kept.cache if kept else Cache(self._model))
+        shape = shape._replace(slots=budget.slots)
+        if kept and all(has >= needs for has, needs in zip(kept.shape, shape, strict=True)):
+            return kept, budget
+        return Slots(self._model, self._sampling, shape, bool(budget.graphs)), budget
+
+    def _budget(self, shape: Shape, cache: Cache) -> _Budget:
+        """The least over the replica's ranks, so that all decide alike."""
+        model, held = self._model, cache.allocated(cache.pages)
+        now, logits = memory.spare_now(model.device) + held, _SAMPLING_BYTES * model.vocab_size
+        slots = max(1, min(shape.slots, int((1 - _TAKEN) * now / logits)))
+        keepable = _KEPT * now
+        if self._graphs and self._pages:
+            keepable = max(keepable, (memory.spare_at_peak(model.device) + held) / 2)
+        longest = shape.prompt_pages + shape.answer_pages
+        # With the page to spare that the scheduler wants for each answer.
+        enough = 1 + shape.slots * (longest + 1)
+        most, idle, kept = (
+            cache.pages_within(size, enough)
+            for size in (_TAKEN * now, 0, keepable - slots * logits)
+        )
+        own = [slots, max(most, 1 + longest), idle, kept, self._graphs]
+        agreed = torch.tensor(own, device=model.device)
+        if model.layout.replica_size > 1:
+            dist.all_reduce(agreed, dist.ReduceOp.MIN, model.groups.replica)
+        return _Budget(*agreed.tolist())

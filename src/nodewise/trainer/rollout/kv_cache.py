@@ -1,66 +1,96 @@
-"""The KV cache of this rank's layers and heads, with a slot for each running sequence."""
+"""The KV cache of this rank's layers and heads: a pool of pages for each layer."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nodewise.trainer.kernels.choose import kernels_for
+from nodewise.trainer.kernels.paging import PAGE, Paging
 from nodewise.trainer.model.attention import AttentionInputs, causal_attention
 from nodewise.trainer.model.interface import Model
 
-# By layer number: [keys and values, slots, KV heads, capacity, dim].
-Layers = dict[int, Tensor]
 
+class Cache:
+    """As many pools as fit lie in memory that training leaves idle, and the rest is allocated."""
 
-def bytes_per_token(model: Model) -> int:
-    """On the stage with the most layers, so that all ranks say the same."""
-    stages = (model.kv_shapes(stage).values() for stage in range(model.layout.pipeline))
-    return 2 * max(sum(map(math.prod, layers)) for layers in stages) * model.dtype.itemsize
+    def __init__(self, model: Model) -> None:
+        self._model, self._idle = model, model.idle_buffers()
+        self._shapes = {n: (2, heads, PAGE, dim) for n, (heads, dim) in model.kv_shapes().items()}
+        self.pages = 0
+        self.pools: dict[int, Tensor] = {}
 
+    def allocated(self, pages: int) -> int:
+        """The bytes that so many pages take beyond the idle memory."""
+        borrowed = self._borrowed(pages)
+        return sum(self._bytes(layer, pages) for layer in self._shapes if layer not in borrowed)
 
-def allocate(model: Model, slots: int, capacity: int) -> Layers:
-    def zeros(heads: int, dim: int) -> Tensor:
-        shape = (2, slots, heads, capacity, dim)
-        if model.device.type != "cpu":
-            return torch.zeros(shape, dtype=model.dtype, device=model.device)
-        # NumPy's zeros take memory only where they are written.
-        raw = np.zeros(math.prod(shape) * model.dtype.itemsize, dtype=np.uint8)
-        return torch.from_numpy(raw).view(model.dtype).view(shape)
+    def pages_within(self, size: float, most: int) -> int:
+        """How many pages, up to `most`, there can be if so many bytes may be allocated."""
+        return bisect.bisect(range(1, most + 1), size, key=self.allocated)
 
-    return {layer: zeros(*sizes) for layer, sizes in model.kv_shapes().items()}
+    def grow(self, pages: int) -> None:
+        """The pages so far keep their contents."""
+        borrowed, model = self._borrowed(pages), self._model
+        # A pool moves only onto itself and those after it, so the last one goes first.
+        for layer, shape in reversed(self._shapes.items()):
+            old = self.pools.get(layer)
+            if layer in borrowed:
+                buffer, start = borrowed[layer]
+                raw = self._idle[buffer][start : start + self._bytes(layer, pages)]
+                pool = raw.view(model.dtype).view(pages, *shape)
+            else:
+                pool = torch.empty((pages, *shape), dtype=model.dtype, device=model.device)
+            if old is not None:
+                pool[: len(old)] = old.clone() if layer in borrowed else old
+            self.pools[layer] = pool
+        self.pages = pages
+
+    def _bytes(self, layer: int, pages: int) -> int:
+        return pages * math.prod(self._shapes[layer]) * self._model.dtype.itemsize
+
+    def _borrowed(self, pages: int) -> dict[int, tuple[int, int]]:
+        """For the first layers: an idle buffer, and where in it the layer's pool starts."""
+        places, buffer, start = {}, 0, 0
+        for layer in self._shapes:
+            size = self._bytes(layer, pages)
+            while buffer < len(self._idle) and start + size > len(self._idle[buffer]):
+                buffer, start = buffer + 1, 0
+            if buffer == len(self._idle):
+                break
+            places[layer], start = (buffer, start), start + size
+        return places
 
 
 @dataclass
 class Prefill:
-    """Attends as training does, and copies each prompt to all the slots that share it."""
+    """Attends as training does, and stores the keys and values that the cache lacks."""
 
-    layers: Layers
-    # For each copied token: its index in the pack, and its slot.
+    pools: dict[int, Tensor]
+    # For each stored token: its index in the pack, its page, and its place on that.
     indices: Tensor
-    slots: Tensor
+    pages: Tensor
+    places: Tensor
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs
     ) -> Tensor:
-        positions = inputs.position_ids[self.indices]
-        for kept, new in zip(self.layers[layer], (k, v), strict=True):
-            kept[self.slots, :, positions] = new[self.indices]
+        for kept, new in zip(self.pools[layer].unbind(1), (k, v), strict=True):
+            kept[self.pages, :, self.places] = new[self.indices]
         return causal_attention(q, k, v, inputs)
 
 
 @dataclass
 class Decode:
-    """Each of the pack's tokens continues one slot."""
+    """Each of the pack's tokens continues one answer."""
 
-    layers: Layers
-    slots: Tensor
+    pools: dict[int, Tensor]
+    paging: Paging
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs
     ) -> Tensor:
-        keys, values = self.layers[layer]
-        kernels = kernels_for(q.device)
-        return kernels.attend_to_cache(q, k, v, keys, values, self.slots, inputs.position_ids)
+        attend = kernels_for(q.device).attend_to_cache
+        return attend(q, k, v, self.pools[layer], inputs.position_ids, self.paging)

@@ -1,5 +1,6 @@
 """The sequences being generated. All their state is on the device, so a step needs no host."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,26 +10,25 @@ from torch import Tensor
 
 from nodewise.cluster.agent import mailbox
 from nodewise.trainer import memory
+from nodewise.trainer.kernels.paging import PAGE, Paging
 from nodewise.trainer.model.attention import KVCache
 from nodewise.trainer.model.head import Head
 from nodewise.trainer.model.interface import Model
 from nodewise.trainer.packing import Pack, pack_prompts, round_up
 from nodewise.trainer.rollout import kv_cache
-from nodewise.trainer.rollout.interface import Answer, Request, Sampling
+from nodewise.trainer.rollout.interface import Answer, Sampling
+from nodewise.trainer.rollout.page_table import PageTable, Shape
 from nodewise.trainer.rollout.sampling import sample
-
-# Slots with the requests that they take, all of one prompt.
-Group = dict[int, Request]
+from nodewise.trainer.rollout.scheduler import Start
 
 
 class Slots:
-    def __init__(
-        self, model: Model, sampling: Sampling, count: int, capacity: int, graphs: bool
-    ) -> None:
-        self._model, self._sampling, self.count, self.capacity = model, sampling, count, capacity
+    def __init__(self, model: Model, sampling: Sampling, shape: Shape, graphs: bool) -> None:
+        self._model, self._sampling, self.shape = model, sampling, shape
+        self.cache = kv_cache.Cache(model)
         # Rows that only pad a step point to one more slot, which is always done.
-        rows, device = count + 1, model.device
-        self._cache = kv_cache.allocate(model, rows, capacity)
+        rows, device = shape.slots + 1, model.device
+        capacity = PAGE * (shape.prompt_pages + shape.answer_pages)
         self._tokens = torch.zeros((rows, capacity + 1), dtype=torch.int64, device=device)
         self._log_probs = torch.zeros((rows, capacity + 1), device=device)
         self._entropy = torch.zeros(rows, device=device)
@@ -41,53 +41,82 @@ class Slots:
             self._seen = self._done.new_zeros((rows, len(self._is_stop)))
         self._prompt_lengths: dict[int, int] = {}
         self._pool = torch.cuda.graph_pool_handle() if graphs else None
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        # By the numbers of rows and of tiles: a graph, and its inputs.
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
         self._recorded_buffers: list[Tensor] = []
 
-    def start(self, groups: Sequence[Group]) -> None:
-        """Run each group's prompt once, and draw every member's first token."""
-        prompts = [next(iter(group.values())).prompt for group in groups]
-        pack = pack_prompts(prompts, self._model.token_multiple)
+    def grow(self, pages: int) -> None:
+        """The cache moves, so the graphs that point into it must go."""
+        if self._graphs:
+            self._graphs, self._recorded_buffers = {}, []
+            self._pool = torch.cuda.graph_pool_handle()
+        self.cache.grow(pages)
+
+    def start(self, starts: Sequence[Start], table: PageTable) -> None:
+        """Run each prompt once, with what its answer has so far, and draw every next token."""
+        device, texts = self._model.device, [start.tokens for start in starts]
+        pack = pack_prompts(texts, self._model.token_multiple)
         edges = pack.cu_seqlens.tolist()
-        members = [(n, slot, r) for n, group in enumerate(groups) for slot, r in group.items()]
-        facts = [
-            (slot, len(r.prompt), len(r.prompt) + r.max_new_tokens, r.seed, edges[n + 1] - 1)
-            for n, slot, r in members
-        ]
-        self._prompt_lengths |= {slot: length for slot, length, *_ in facts}
-        copies = [(np.arange(edges[n], edges[n + 1]), slot) for n, slot, _ in members]
-        pairs = np.concatenate([np.stack(np.broadcast_arrays(*c)) for c in copies], axis=1)
-        device = self._model.device
-        pack, (indices, owners) = pack.to(device), torch.from_numpy(pairs).to(device)
+        facts, copies = [], []
+        for (members, _, stores_prompt), text, edge in zip(starts, texts, edges, strict=False):
+            for slot, (prompt, most, seed) in members.items():
+                facts.append((slot, len(text), len(prompt) + most, seed, edge + len(text) - 1))
+                self._prompt_lengths[slot] = len(prompt)
+            positions = np.arange(0 if stores_prompt else len(prompt), len(text))
+            copies.append(np.stack((edge + positions, *table.cells(slot, positions))))
         slots, lengths, limits, seeds, ends = torch.tensor(facts, device=device).t()
         self._length[slots], self._limit[slots], self._seed[slots] = lengths, limits, seeds
         self._done[slots], self._entropy[slots] = False, 0
-        if self._seen is not None:
-            self._seen[slots] = False
-            self._seen[owners, pack.input_ids[indices]] = True
-        self._extend(pack, kv_cache.Prefill(self._cache, indices, owners), slots, ends)
+        pack = pack.to(device)
+        for start, (first, last) in zip(starts, itertools.pairwise(edges), strict=False):
+            self._recall(start, pack.input_ids[first:last])
+        indices, pages, places = torch.from_numpy(np.concatenate(copies, axis=1)).to(device)
+        self._extend(pack, kv_cache.Prefill(self.cache.pools, indices, pages, places), slots, ends)
 
-    def advance(self, running: list[int], steps: int) -> None:
+    def _recall(self, start: Start, ids: Tensor) -> None:
+        """What a slot must know of the tokens before its next one."""
+        if self._seen is not None:
+            seen = torch.zeros_like(self._is_stop).index_fill_(0, ids, True)
+            self._seen[list(start.members)] = seen
+        if start.so_far:
+            (slot,) = start.members
+            drawn = slice(self._prompt_lengths[slot], len(ids))
+            self._tokens[slot, drawn] = ids[drawn]
+            self._log_probs[slot, drawn] = torch.from_numpy(start.so_far.log_probs)
+            self._entropy[slot] = start.so_far.summed_entropy
+
+    def advance(self, running: list[int], table: PageTable, steps: int) -> None:
         """A slot that finishes meanwhile stays as it is."""
         mailbox.report_progress()
-        size = len(running) if self._pool is None else _bucket(len(running))
-        size = round_up(size, self._model.token_multiple)
-        slots = torch.tensor(running + [self.count] * (size - len(running)))
-        if self._pool is None or size not in self._graphs:
-            slots = slots.to(self._model.device)
-            for _ in range(steps):
-                self._step(slots)
-            if self._pool is not None:
-                self._record(slots)
-            return
-        graph, recorded = self._graphs[size]
-        recorded.copy_(slots)
+        tiles = table.tiles(running)
+        rows, count = len(running), len(tiles)
+        if self._pool is not None:
+            rows, count = _bucket(rows), _bucket(max(16, count))
+        rows = round_up(rows, self._model.token_multiple)
+        count = min(count, rows)
+        slots = np.array(running + [self.shape.slots] * (rows - len(running)))
+        tiles = np.pad(tiles, ((0, count - len(tiles)), (0, 0)), constant_values=-1)
+        inputs = list(map(torch.from_numpy, (slots, *table.rows(slots), tiles)))
+        if (rows, count) not in self._graphs:
+            on_device = [x.to(self._model.device) for x in inputs]
+            for _ in range(steps if self._pool is None else 1):
+                self._step(*on_device)
+            if self._pool is None:
+                return
+            self._graphs[rows, count], steps = (self._record(on_device), on_device), steps - 1
+        graph, recorded = self._graphs[rows, count]
+        for fixed, new in zip(recorded, inputs, strict=True):
+            fixed.copy_(new, non_blocking=True)
         for _ in range(steps):
             graph.replay()
 
     def finished(self, running: list[int]) -> dict[int, Answer]:
         done = self._done.tolist()
-        if not (slots := [slot for slot in running if done[slot]]):
+        return self.answers([slot for slot in running if done[slot]])
+
+    def answers(self, slots: list[int]) -> dict[int, Answer]:
+        """As far as they have come."""
+        if not slots:
             return {}
         kept = (self._tokens, self._log_probs, self._length, self._entropy)
         chosen, answers = torch.tensor(slots, device=self._model.device), {}
@@ -100,20 +129,20 @@ class Slots:
             )
         return answers
 
-    def _record(self, slots: Tensor) -> None:
+    def _record(self, inputs: list[Tensor]) -> torch.cuda.CUDAGraph:
         """After a step of this size has run, since compiling cannot be recorded."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            self._step(slots)
-        self._graphs[len(slots)] = graph, slots
+            self._step(*inputs)
         self._recorded_buffers += self._model.scratch_buffers()
         memory.count_graphs(self._model.device)
+        return graph
 
-    def _step(self, slots: Tensor) -> None:
+    def _step(self, slots: Tensor, *paging: Tensor) -> None:
         positions, unused = self._length[slots] - 1, slots[:0]
         ids = self._tokens[slots, positions]
         pack = Pack((1,) * len(slots), ids, positions, unused, unused, unused)
-        self._extend(pack, kv_cache.Decode(self._cache, slots), slots, None)
+        self._extend(pack, kv_cache.Decode(self.cache.pools, Paging(*paging)), slots, None)
 
     def _extend(self, pack: Pack, cache: KVCache, slots: Tensor, ends: Tensor | None) -> None:
         """Add a token to each slot, from the hidden states at `ends`, or from all."""

@@ -120,6 +120,12 @@ class MegatronModel(Model):
     def forward_flops(self, lengths: Sequence[int], targets: int) -> int:
         return costs.forward_flops(self._architecture, lengths, targets)
 
+    def idle_buffers(self) -> list[Tensor]:
+        """The sums of the gradients, which an update zeroes first."""
+        sums = (w.main_grad.untyped_storage() for w in self.parameters() if hasattr(w, "main_grad"))
+        nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
+        return [nothing.clone().set_(own) for own in {s.data_ptr(): s for s in sums}.values()]
+
     def scratch_buffers(self) -> list[Tensor]:
         """Megatron gathers into buffers that it replaces, and frees, when a longer pack comes."""
         return list(parallel_state.get_global_memory_buffer().buffer.values())
