@@ -28,6 +28,25 @@ def test_in_fp32_greedy_and_drawn_answers_are_those_of_the_cpu(keys, on_gpu, wid
         assert ours.log_probs == approx(theirs.log_probs, abs=1e-4)
 
 
+def test_answers_that_give_way_resume_with_the_same_tokens(on_gpu):
+    decoding.assert_short_memory_changes_nothing(runs.prepare(on_gpu | {"train.precision": "fp32"}))
+
+
+@pytest.mark.parametrize("keys", [layout(), layout(2, parallel__recompute="full")], ids=str)
+def test_a_shared_prompt_gives_the_gradients_of_its_copies(keys, on_gpu, wider):
+    on_gpu |= keys | {"model.path": wider["qwen3"], "train.micro_batch_size": 8}
+    world = keys["cluster.devices_per_node"]
+    fp32, bf16 = (
+        chain(*on_ranks(world, grpo.shared_and_copied, run, 3, accelerator="cuda"))
+        for run in (runs.prepare(on_gpu | {"train.precision": p}) for p in ("fp32", "bf16"))
+    )
+    for (shared, exact), rounded in zip(fp32, bf16, strict=True):
+        errors = [grpo.relative_error(found, exact) for found in (shared, *rounded)]
+        print(f"errors in fp32, and in bf16 shared and copied: {errors}")
+        assert errors[0] < 1e-5
+        assert errors[1] < 1.1 * errors[2]
+
+
 def test_in_bf16_the_samplers_log_probabilities_are_as_near_to_fp32_as_transformers(on_gpu):
     asked = decoding.requests(tokens=150)
     settings = [(Sampling(STOPS[::8], 1.0), 99)]

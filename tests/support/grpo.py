@@ -4,9 +4,15 @@ import pickle
 import tempfile
 from unittest import mock
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
-from tests.support import tiny
+from nodewise.data.samples import IGNORE, Sample
+from nodewise.trainer.batches import make_batch
+from nodewise.trainer.methods.supervised import likelihood_loss
+from nodewise.trainer.trainer import Trainer
+from tests.support import runs, tiny
 from tests.support.decoding import STOPS
 
 REWARD = """\
@@ -40,6 +46,40 @@ def run_and_keep_rollouts(task, device):
     run_in_group(task, device)
     if leads:
         (task.run.folder / "rollouts").write_bytes(pickle.dumps(steps))
+
+
+def shared_and_copied(run, updates, device):
+    """For each update: the gradients with shared prompts, and those with copies.
+
+    From the second on, a GPU replays graphs, on other packs than it recorded.
+    """
+    model = runs.load_model(run, device)
+    trainer = Trainer(model, run.config, 1)
+    draw, found = np.random.default_rng(0), []
+
+    def gradients(samples, share):
+        size, packing = trainer.schedule.padded_length, run.config.train.packing
+        batch = make_batch(samples, model.layout, model.data_rank, size, packing, share)
+        assert any(pack.sharing for pack in batch.packs) == share
+        packs = [pack.to(device) for pack in batch.packs]
+        trainer.optimizer.zero_gradients()
+        trainer.schedule.forward_backward(packs, likelihood_loss(packs, batch.targets))
+        return torch.cat([weight.main_grad.flatten() for weight in model.parameters()])
+
+    for _ in range(updates):
+        samples = []
+        for length, count in ((150, 5), (1, 2), (70, 1), (2, 3), (131, 5)):
+            prompt = draw.integers(256, size=length)
+            for answer in (draw.integers(256, size=n) for n in (1, 40, 9, 70, 2)[:count]):
+                targets = np.concatenate([np.full(length - 1, IGNORE), answer])
+                samples.append(Sample(np.concatenate([prompt, answer[:-1]]), targets))
+        draw.shuffle(order := np.arange(len(samples)))
+        found.append([gradients([samples[n] for n in order], s).cpu() for s in (True, False)])
+    return found
+
+
+def relative_error(found, exact):
+    return ((found - exact).norm() / exact.norm()).item()
 
 
 def trl_on(groups, config, **settings):

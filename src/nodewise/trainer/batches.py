@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from nodewise.data.samples import IGNORE, Sample
 from nodewise.models.layout import Layout
-from nodewise.trainer.packing import Pack, balance, pack, padded
+from nodewise.trainer.dealing import Family, deal_families
+from nodewise.trainer.packing import Pack, balance, pack_families, padded
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Batch:
     # Over all ranks, padding not counted.
     lengths: list[int]
     targets: int
+    # The length of a shared prompt, for each of its samples but one.
+    repeats: list[int]
 
 
 def make_batch(
@@ -25,26 +30,64 @@ def make_batch(
     data_rank: int,
     size: Callable[[int], int],
     packing: bool = True,
+    share_prompts: bool = False,
 ) -> Batch:
-    """`size` gives the length to which a pack of so many tokens is padded."""
+    """`size` gives the length to which a pack of so many tokens is padded.
+
+    With `share_prompts`, a pack holds once what several of its samples have before any target.
+    """
     lengths = [len(sample.inputs) for sample in samples]
-    mine = balance(lengths, layout.data)[data_rank]
-    shares = balance([lengths[index] for index in mine], layout.micro_batches_for(len(samples)))
-    members = [[mine[place] for place in share] for share in shares]
-    groups = [[samples[index] for index in own] for own in members]
-    if not packing:
-        widths = [size(max(len(s.inputs) for s in group)) for group in groups]
-        groups = [[padded(s, n) for s in group] for group, n in zip(groups, widths, strict=True)]
-    sizes = [size(sum(len(s.inputs) for s in group)) for group in groups]
+    prefixes = [_prefix(sample) if share_prompts else b"" for sample in samples]
+    count = layout.micro_batches_for(len(samples))
+    replicas = balance(lengths, layout.data)
+
+    def by_tokens(own: list[int]) -> list[list[int]]:
+        return [[own[n] for n in share] for share in balance([lengths[i] for i in own], count)]
+
+    shares = by_tokens(replicas[data_rank])
+    everyone = _families(range(len(samples)), prefixes)
+    if share_prompts:
+        widths = lengths if packing else [max(lengths)] * len(lengths)
+        # Keeping families together must not take more memory than dealing by tokens alone.
+        most = max(sum(widths[n] for n in share) for own in replicas for share in by_tokens(own))
+        if dealt := deal_families(everyone, widths, layout.data * count, most):
+            mine = balance([tokens for tokens, _ in dealt], layout.data)[data_rank]
+            shares = [dealt[number][1] for number in mine]
+
+    def rows(share: list[int]) -> dict[int, Sample]:
+        width = size(max(lengths[n] for n in share))
+        return {n: samples[n] if packing else padded(samples[n], width) for n in share}
+
+    families = [_families(share, prefixes) for share in shares]
+    groups = [
+        [(prefix, [own[n] for n in members]) for prefix, members in found]
+        for found, own in zip(families, map(rows, shares), strict=True)
+    ]
+    sizes = [
+        size(sum(prefix + sum(len(s.inputs) - prefix for s in own) for prefix, own in group))
+        for group in groups
+    ]
     if layout.pipeline > 1:
         # One shape for the step spares the stages telling each other shapes, which stalls hosts.
         sizes = [max(sizes)] * len(sizes)
     return Batch(
-        packs=[pack(group, tokens) for group, tokens in zip(groups, sizes, strict=True)],
-        members=members,
+        packs=[pack_families(group, tokens) for group, tokens in zip(groups, sizes, strict=True)],
+        members=[[n for family in found for n in family.members] for found in families],
         lengths=lengths,
         targets=sum(int((sample.targets != IGNORE).sum()) for sample in samples),
+        repeats=[prefix for prefix, members in everyone if prefix for _ in members[1:]],
     )
+
+
+def _prefix(sample: Sample) -> bytes:
+    return sample.inputs[: (sample.targets != IGNORE).argmax()].astype(np.int64).tobytes()
+
+
+def _families(numbers: Iterable[int], prefixes: Sequence[bytes]) -> list[Family]:
+    found: dict[bytes, list[int]] = {}
+    for number in numbers:
+        found.setdefault(prefixes[number], []).append(number)
+    return [Family(len(prefix) // 8, members) for prefix, members in found.items()]
 
 
 def prefetched(make: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:

@@ -1,15 +1,31 @@
 """Sequence packing: a micro-batch's samples, joined end to end and dealt out by their tokens."""
 
+import dataclasses
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nodewise.data.samples import IGNORE, Sample
+
+
+class Sharing(NamedTuple):
+    """Some sequences of a pack are branches: they follow a prefix, and see all of it."""
+
+    # For each sequence, the number of its prefix if it is a branch.
+    prefixes: tuple[int | None, ...]
+    # [2, spans + 1]: the edges of spans of queries, and of the keys that each span sees besides its
+    # own. Either kind covers the pack, so the spans that stand for no branches have an empty side.
+    spans: Tensor
+    # The longest spans.
+    most_queries: int
+    most_keys: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Pack:
     # The tokens that have a target, and those targets.
     target_indices: Tensor
     targets: Tensor
+    sharing: Sharing | None = None
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -34,7 +51,7 @@ class Pack:
 
     @property
     def is_even(self) -> bool:
-        return len(self.lengths) * self.max_seqlen == len(self)
+        return not self.sharing and len(self.lengths) * self.max_seqlen == len(self)
 
     def at_targets(self, hidden: Tensor) -> Tensor:
         whole = len(self.targets) == len(self)
@@ -51,7 +68,13 @@ class Pack:
             self.target_indices,
             self.targets,
         )
-        return Pack(self.lengths, *(x.pin_memory().to(device, non_blocking=True) for x in own))
+        ids, positions, edges, indices, targets = (_sent(x, device) for x in own)
+        sharing = self.sharing and self.sharing._replace(spans=_sent(self.sharing.spans, device))
+        return Pack(self.lengths, ids, positions, edges, indices, targets, sharing)
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -73,6 +96,38 @@ def pack(samples: Sequence[Sample], size: int) -> Pack:
         target_indices=torch.from_numpy(indices),
         targets=torch.from_numpy(targets[indices]),
     )
+
+
+def pack_families(families: Sequence[tuple[int, Sequence[Sample]]], size: int) -> Pack:
+    """Each family's samples begin with the same so many tokens, which have no targets.
+
+    The pack holds those once. Its targets are in the order of the samples.
+    """
+    parts: list[Sample] = []
+    prefixes: list[int | None] = []
+    for length, samples in families:
+        prefix = None
+        if length and len(samples) > 1:
+            prefix = len(parts)
+            parts.append(Sample(samples[0].inputs[:length], samples[0].targets[:length]))
+            prefixes.append(None)
+            samples = [Sample(s.inputs[length:], s.targets[length:]) for s in samples]
+        parts += samples
+        prefixes += [prefix] * len(samples)
+    joined = pack(parts, size)
+    if all(prefix is None for prefix in prefixes):
+        return joined
+    prefixes += [None] * (len(joined.lengths) - len(parts))
+    edges, spans = joined.cu_seqlens.tolist(), [(0, 0)]
+    for prefix, run in itertools.groupby(range(len(prefixes)), prefixes.__getitem__):
+        if prefix is not None:
+            first, start, stop = edges[prefix], edges[prefix + 1], edges[max(run) + 1]
+            joined.position_ids[start:stop] += start - first
+            spans += [(spans[-1][0], first), (start, first), (stop, start)]
+    spans += [(spans[-1][0], size), (size, size)]
+    table = torch.tensor(spans, dtype=torch.int32).t().contiguous()
+    sharing = Sharing(tuple(prefixes), table, *table.diff().amax(dim=1).tolist())
+    return dataclasses.replace(joined, sharing=sharing)
 
 
 def pack_prompts(prompts: Sequence[Sequence[int]], multiple: int) -> Pack:

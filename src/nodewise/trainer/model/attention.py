@@ -8,12 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
-from nodewise.trainer.packing import Pack
+from nodewise.trainer.model.shared_prefix import Call, TwoPartAttention
+from nodewise.trainer.packing import Pack, Sharing
 
 _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN is the fastest on long sequences, but plans anew, and slowly, for every shape it meets.
 _CUDNN_MULTIPLE = 1024
+# Sharing rests on what NVIDIA's build of the operator does with empty spans. ROCm has another.
+FLASH_SHARES = torch.version.hip is None
 
 
 class KVCache(Protocol):
@@ -38,11 +42,12 @@ class AttentionInputs:
     cos: Tensor
     sin: Tensor
     cache: KVCache | None = None
+    sharing: Sharing | None = None
 
     @classmethod
     def of(cls, pack: Pack, cos: Tensor, sin: Tensor, cache: KVCache | None = None) -> Self:
         shape = (pack.lengths, pack.cu_seqlens, pack.max_seqlen, pack.is_even)
-        return cls(*shape, pack.position_ids, cos, sin, cache)
+        return cls(*shape, pack.position_ids, cos, sin, cache, pack.sharing)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """All are [tokens, heads, dim]; k and v may have fewer heads. Layers count from 0."""
@@ -52,6 +57,8 @@ class AttentionInputs:
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs) -> Tensor:
+    if inputs.sharing:
+        return _with_prefixes(q, k, v, inputs, inputs.sharing)
     count, even = len(inputs.lengths), inputs.is_even
     flash = has_flash(q.device, q.dtype, q.shape[-1])
     if flash and even and inputs.max_seqlen % _CUDNN_MULTIPLE == 0:
@@ -64,14 +71,45 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs) -
             q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, True, False
         )[0]
         return out
-    if q.is_cuda:
-        # The one kernel for fp32 and older GPUs that holds no score matrix takes no groups.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    k, v = _ungrouped(k, q), _ungrouped(v, q)
     with sdpa_kernel(_ANY_LENGTH):
         if even:
             return _batched(q, k, v, count)
         parts = (x.split(inputs.lengths) for x in (q, k, v))
         return torch.cat([_batched(qs, ks, vs, 1) for qs, ks, vs in zip(*parts, strict=True)])
+
+
+def _with_prefixes(
+    q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs, sharing: Sharing
+) -> Tensor:
+    if has_flash(q.device, q.dtype, q.shape[-1]) and FLASH_SHARES:
+        # Told that no sequence is longer than 1, the operator takes it that none is empty.
+        edges, longest = inputs.cu_seqlens, max(2, inputs.max_seqlen)
+        queries, keys = sharing.spans
+        own = Call(edges, edges, longest, longest, 0.0, True)
+        shared = Call(queries, keys, sharing.most_queries, sharing.most_keys, 0.0, False)
+        return TwoPartAttention.apply(q, k, v, own, shared)
+    qs, ks, vs = (
+        x.transpose(0, 1)[None].split(inputs.lengths, dim=2)
+        for x in (q, _ungrouped(k, q), _ungrouped(v, q))
+    )
+
+    def attend(number: int, prefix: int | None) -> Tensor:
+        seen = [number] if prefix is None else [prefix, number]
+        keys, values = (torch.cat([x[n] for n in seen], dim=2) for x in (ks, vs))
+        mask = causal_lower_right(inputs.lengths[number], keys.shape[2])
+        out = F.scaled_dot_product_attention(
+            qs[number], keys, values, mask, enable_gqa=not q.is_cuda
+        )
+        return out[0].transpose(0, 1)
+
+    with sdpa_kernel(_ANY_LENGTH):
+        return torch.cat([attend(*each) for each in enumerate(sharing.prefixes)])
+
+
+def _ungrouped(x: Tensor, q: Tensor) -> Tensor:
+    """The one kernel for fp32 and older GPUs that holds no score matrix takes no groups."""
+    return x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) if q.is_cuda else x
 
 
 def _batched(q: Tensor, k: Tensor, v: Tensor, count: int) -> Tensor:

@@ -33,8 +33,14 @@ class Head:
         parts = self._from_all_ranks(hidden @ self.weight.t())
         return (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0])[:, : self.vocabulary]
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Each target's log-probability. The backward pass computes the logits again."""
+    def log_probs(self, hidden: Tensor, targets: Tensor, gradient: Tensor | None = None) -> Tensor:
+        """Each target's log-probability.
+
+        The backward pass computes the logits again, unless the `gradient` that it will bring is
+        given here.
+        """
+        if gradient is not None:
+            return _Foreseen.apply(hidden, self.weight, self, targets, gradient)
         return _LogProbs.apply(hidden, self.weight, self, targets)
 
     def loss(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
@@ -107,6 +113,25 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         d_hidden = ctx.head.walk(*ctx.saved_tensors, gradients[0])[1]
         return d_hidden, ctx.head.weight_gradient(), None, None
+
+
+class _Foreseen(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, head: Head, targets: Tensor, gradient: Tensor
+    ) -> Tensor:
+        log_probs, d_hidden = head.walk(hidden, targets, gradient)
+        ctx.head = head
+        ctx.save_for_backward(d_hidden, gradient)
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        d_hidden, foreseen = ctx.saved_tensors
+        # A NaN passes, for the loop to report.
+        differs = (gradients[0] - foreseen).abs() > 1e-5 * foreseen.abs() + 1e-30
+        torch._assert_async(~differs.any(), "Head.log_probs was given another gradient")
+        return d_hidden, ctx.head.weight_gradient(), None, None, None
 
 
 class _Loss(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nodewise.core.config.methods.grpo import settings_of
+from nodewise.trainer.batches import make_batch
 from nodewise.trainer.methods.grpo.advantages import Experience, experiences
 from nodewise.trainer.methods.grpo.loss import Objective
 from nodewise.trainer.methods.reference import Reference
@@ -36,6 +37,7 @@ class _Update(NamedTuple):
     # Over all ranks.
     lengths: list[int]
     targets: int
+    repeats: list[int]
 
 
 class Learner:
@@ -62,12 +64,19 @@ class Learner:
         # Every rank runs as many micro-batches, and none may be empty.
         shares = layout.data * layout.micro_batches_for(len(chosen))
         chosen += [_FILLER] * (round_up(len(chosen), shares) - len(chosen))
-        batch = self._trainer.batch([experience.sample for experience in chosen])
+        batch = make_batch(
+            [experience.sample for experience in chosen],
+            layout,
+            self._model.data_rank,
+            self._trainer.schedule.padded_length,
+            self._trainer.config.train.packing,
+            share_prompts=True,
+        )
         objectives = [
             Objective([chosen[n] for n in own], self._settings, device) for own in batch.members
         ]
         packs = [pack.to(device) for pack in batch.packs]
-        return _Update(packs, objectives, batch.lengths, batch.targets)
+        return _Update(packs, objectives, batch.lengths, batch.targets, batch.repeats)
 
     def _look_ahead(self, updates: list[_Update]) -> None:
         """The log-probabilities that must be taken before the weights change."""
@@ -84,22 +93,28 @@ class Learner:
     def _infer(self, pack: Pack) -> Tensor | None:
         return self._model.infer(pack, lambda h, x: self._log_probs(pack, h, pack.at_targets(x)))
 
-    def _log_probs(self, pack: Pack, head: Head, hidden: Tensor) -> Tensor:
+    def _log_probs(
+        self, pack: Pack, head: Head, hidden: Tensor, gradient: Tensor | None = None
+    ) -> Tensor:
         tempered = dataclasses.replace(head, temperature=self._settings.temperature)
-        return tempered.log_probs(hidden, pack.targets)
+        return tempered.log_probs(hidden, pack.targets, gradient)
 
     def _update(self, update: _Update) -> tuple[Tensor, Tensor]:
         def loss(number: int, head: Head, hidden: Tensor) -> Tensor:
-            log_probs = self._log_probs(update.packs[number], head, hidden)
-            return update.objectives[number].loss(log_probs)
+            pack, objective = update.packs[number], update.objectives[number]
+            return objective.loss(self._log_probs(pack, head, hidden, objective.known_gradient()))
 
         return self._trainer.update(update.packs, loss)
 
     def _flops(self, updates: list[_Update]) -> int:
-        model = self._model
+        """A group's prompt counts once."""
+
+        def work(flops: Callable[[Sequence[int], int], int], update: _Update) -> int:
+            return flops(update.lengths, update.targets) - flops(update.repeats, 0)
+
         return sum(
-            model.step_flops(u.lengths, u.targets)
-            + (bool(self._reference) + (n > 0)) * model.forward_flops(u.lengths, u.targets)
+            work(self._model.step_flops, u)
+            + (bool(self._reference) + (n > 0)) * work(self._model.forward_flops, u)
             for n, u in enumerate(updates)
         )
 

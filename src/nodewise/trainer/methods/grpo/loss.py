@@ -46,6 +46,13 @@ class Objective:
         # Tokens, and summed over them: the sampler's gap, the KL, and those that were clipped.
         self.sums = torch.zeros(4, device=device)
 
+    def known_gradient(self) -> Tensor | None:
+        """The loss's gradient, where it does not depend on the log-probabilities."""
+        is_plain = (self._settings.ratio, self._settings.importance_correction) == ("token", "none")
+        if not is_plain or self.old is not None or self.reference is not None:
+            return None
+        return -self._advantages * self._weights
+
     def loss(self, log_probs: Tensor) -> Tensor:
         settings = self._settings
         old = log_probs.detach() if self.old is None else self.old

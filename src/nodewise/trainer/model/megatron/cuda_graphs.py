@@ -18,9 +18,9 @@ from nodewise.models import costs
 from nodewise.models.families.base import mean
 from nodewise.models.families.registry import layers_of
 from nodewise.trainer import memory
-from nodewise.trainer.model.attention import AttentionInputs, has_flash
+from nodewise.trainer.model.attention import FLASH_SHARES, AttentionInputs, has_flash
 from nodewise.trainer.model.interface import Model
-from nodewise.trainer.packing import Pack, round_up
+from nodewise.trainer.packing import Pack, Sharing, round_up
 
 # Packs are padded to a multiple of this, so that there are few shapes.
 _MULTIPLE = 256
@@ -38,6 +38,9 @@ class _Shape(NamedTuple):
     sequences: int
     max_seqlen: int
     is_even: bool
+    # Where prefixes are shared: room for so many spans, and a bound on their length.
+    spans: int = 0
+    max_span: int = 0
 
 
 class LayerGraphs:
@@ -78,6 +81,8 @@ class LayerGraphs:
         return _Replay.apply(hidden, inputs, self._recordings[shape])
 
     def _gains(self, pack: Pack) -> bool:
+        if pack.sharing and not FLASH_SHARES:
+            return False
         may_record = len(self._recordings) < _MAX_SHAPES and self._is_host_bound(len(pack))
         return self._shape(pack) in self._recordings or (may_record and self._make_room(len(pack)))
 
@@ -95,8 +100,17 @@ class LayerGraphs:
         tokens = len(of.position_ids)
         if of.is_even:
             return _Shape(tokens, len(of.lengths), of.max_seqlen, True)
-        bound = max(1024, 1 << (of.max_seqlen - 1).bit_length())
-        return _Shape(tokens, self._model.layout.micro_batch_size + 1, bound, False)
+        bound, sequences = _bound(of.max_seqlen, 1024), self._model.layout.micro_batch_size + 1
+        # Prefixes count as sequences, and a pack of short answers may have more than its due.
+        sequences = round_up(len(of.lengths), sequences)
+        if not (sharing := of.sharing):
+            return _Shape(tokens, sequences, bound, False)
+        longest = min(tokens, _bound(max(sharing.most_queries, sharing.most_keys), 4096))
+        return _Shape(tokens, sequences, bound, False, _bound(sharing.spans.shape[1], 16), longest)
+
+
+def _bound(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
 
 
 class _Stack(torch.nn.ModuleList):
@@ -118,8 +132,12 @@ class _Recording:
     ) -> None:
         self._hidden, self._d_out = torch.zeros_like(hidden), torch.zeros_like(hidden)
         per_token: dict[str, Any] = {n: torch.empty_like(getattr(inputs, n)) for n in _PER_TOKEN}
+        sharing = inputs.sharing and Sharing(
+            (), inputs.sharing.spans.new_empty((2, shape.spans)), shape.max_span, shape.max_span
+        )
         self._inputs = dataclasses.replace(
             inputs,
+            sharing=sharing,
             cu_seqlens=inputs.cu_seqlens.new_empty(shape.sequences + 1),
             max_seqlen=shape.max_seqlen,
             **per_token,
@@ -162,6 +180,9 @@ class _Recording:
         # Room that the pack does not use holds empty sequences.
         cu_seqlens = self._inputs.cu_seqlens.fill_(len(inputs.position_ids))
         cu_seqlens[: len(inputs.cu_seqlens)].copy_(inputs.cu_seqlens)
+        if self._inputs.sharing and inputs.sharing:
+            spans = self._inputs.sharing.spans.fill_(len(inputs.position_ids))
+            spans[:, : inputs.sharing.spans.shape[1]].copy_(inputs.sharing.spans)
 
     def forward(self, hidden: Tensor, inputs: AttentionInputs) -> Tensor:
         self._fill(hidden, inputs)
