@@ -1,6 +1,7 @@
 """Today's code takes up what a release left, redoes nothing, and ends where the release would have.
 
-Each half has an unbroken twin that the release made. On a CPU the two agree to the last bit.
+Each half has an unbroken twin that the release made. On a CPU the two agree to the last bit,
+except that GRPO's numbers, though not its answers, differ by rounding.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from nodewise.trainer.entrypoints.train import run_in_group
 from nodewise.workflow.__main__ import main as lead_job
@@ -170,6 +173,24 @@ def _assert_same_end(run, twin):
         assert _as_far_as(_stored(run / "eval" / f"{model}.json"), wanted) == wanted
 
 
+def _assert_same_end_but_for_rounding(run, twin):
+    """The release ran a prompt once for each answer, and so summed in another order.
+
+    That moves metrics by up to 1.2e-7 of max(1, their value), and weights by 6e-8: fp32's last bit.
+    A step moves weights by about the learning rate, 2e-3.
+    """
+    wanted = [{k: v for k, v in line.items() if k.startswith(_EXACT)} for line in _steps(twin)]
+    assert [line["step"] for line in wanted] == ALL_STEPS
+    assert all(line["train/grad_norm"] > 0 for line in wanted)
+    scores = [_stored(each / "eval" / "trained.json") for each in (run, twin)]
+    for ours, theirs in [*zip(_steps(run), wanted, strict=True), scores]:
+        assert _as_far_as(ours, theirs) == pytest.approx(theirs, rel=1e-6, abs=1e-6)
+    ours, theirs = (_stored(each / "eval" / "base.json") for each in (run, twin))
+    assert _as_far_as(ours, theirs) == theirs
+    ours, theirs = (load_file(each / "export" / "model.safetensors") for each in (run, twin))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+
+
 def test_a_finished_run_is_left_as_it_is(left):
     run, tracked = left.run("finished"), left.in_mlflow("finished")
     before = contents(run)
@@ -223,7 +244,7 @@ def test_half_a_grpo_run_is_continued(left, grpo_half):
     left.assert_nothing_was_redone("grpo")
     # The reference must be the base model. Against the checkpoint, this would be 0.
     assert _steps(twin)[HALF]["train/kl"] > 0
-    _assert_same_end(run, twin)
+    _assert_same_end_but_for_rounding(run, twin)
     answers = _lines(twin / "train" / "completions.jsonl")
     assert _as_far_as(_lines(run / "train" / "completions.jsonl"), answers) == answers
 
