@@ -10,6 +10,8 @@ from nodewise.models.layout import Layout
 _LAYER_S = 40e-6
 # What sampling reads and writes for each logit.
 _SAMPLING_BYTES = 10
+# This mirrors the trainer's `paging` module.
+_TILE = 8
 
 
 def generation_seconds(scenario: Scenario, layout: Layout, slots: int) -> float:
@@ -30,7 +32,9 @@ def generation_seconds(scenario: Scenario, layout: Layout, slots: int) -> float:
     step = weights * scenario.element / rates.memory + layers * layer + (layout.pipeline - 1) * hop
     steps = longest + max(0, answers / slots - 1) * mean
 
-    context = scenario.lengths.mean + mean / 2
+    # Long answers have more of the tokens. Fused kernels read a prompt once for several answers.
+    readers = 1 if scenario.hardware.is_cpu else min(_TILE, answers / prompts)
+    context = scenario.lengths.mean / readers + mean * (1 + scenario.unevenness) / 2
     read = (
         context * costs.kv_width * scenario.element / layout.tensor
         + _SAMPLING_BYTES * model.vocab_size

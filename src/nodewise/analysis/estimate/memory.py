@@ -1,5 +1,6 @@
 """A rank's peak memory by part, counted from the tensors that the trainer keeps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from nodewise.models.layout import Layout
 _LOGITS_AT_ONCE = 5 * 2**27
 _HOST_BOUND = 3e11
 _CACHE_TAKES, _CACHE_KEEPS = 0.7, 0.5
+_PAGE = 64
 # Recording a second shape runs a pack eagerly beside the graphs' pool.
 _SECOND_SHAPE = 0.9
 
@@ -21,7 +23,7 @@ class Memory:
     parts: dict[str, float]
     uses_graphs: bool
     # How many answers a replica can generate at once, and the GiB of their keys and values. Those
-    # are among the parts only if they are there at the peak.
+    # are among the parts only if they are there at the peak, and beyond the gradients' memory.
     slots: int
     kv_cache: float
 
@@ -53,10 +55,11 @@ def predict_memory(scenario: Scenario, layout: Layout, stages: Sequence[Stage]) 
     if graphs:
         parts["graphs"] = min(_transients(scenario, layout, stages[0], tokens))
         parts["graphs"] += 0 if scenario.is_even else _SECOND_SHAPE * parts["activations"]
-    slots, slot = 0, 0.0
+    slots, size = 0, 0.0
     if rollouts := scenario.config.rollouts:
         at_rest = max(states, key=lambda state: sum(state.values()))
-        slot = _slot_bytes(scenario, layout, stages)
+        slot = _slot_bytes(scenario, layout, stages, rollouts.group_size)
+        idle = min(state["gradients"] for state in states)
         slots = min(
             rollouts.rollout_batch_size,
             -(
@@ -64,21 +67,25 @@ def predict_memory(scenario: Scenario, layout: Layout, stages: Sequence[Stage]) 
                 * scenario.config.updates_per_step
                 // layout.data
             ),
-            max(1, int(_CACHE_TAKES * (room - sum(at_rest.values())) / slot) - 1),
+            max(1, int((idle + _CACHE_TAKES * (room - sum(at_rest.values()))) / slot)),
         )
-        cache = {"kv_cache": (slots + 1) * slot}
+        size = slots * slot
+        cache = {"kv_cache": max(0, size - idle)}
         # A large cache is freed for the passes, so the peak is that of one or the other.
         is_kept = cache["kv_cache"] < _CACHE_KEEPS * (room - sum(parts.values()))
         generating = (parts if is_kept else at_rest) | cache
         parts = max(parts, generating, key=lambda parts: sum(parts.values()))
     scale = scenario.hardware.memory_factor / GIB
-    scaled = {name: size * scale for name, size in parts.items() if size}
-    return Memory(scaled, graphs, slots, (slots + 1) * slot * scale)
+    scaled = {name: part * scale for name, part in parts.items() if part}
+    return Memory(scaled, graphs, slots, size * scale)
 
 
-def _slot_bytes(scenario: Scenario, layout: Layout, stages: Sequence[Stage]) -> float:
+def _slot_bytes(scenario: Scenario, layout: Layout, stages: Sequence[Stage], group: int) -> float:
+    """For each answer when the cache is fullest. Geometric lengths then hold 1/e of their mean."""
+    own = scenario.answers[0] * (1 - (1 - 1 / math.e) * scenario.unevenness)
+    tokens = own + _PAGE / 2 + (scenario.lengths.mean + _PAGE / 2) / group
     width = max(stage.layers * stage.layer.kv_width for stage in stages)
-    return scenario.samples.longest * width * scenario.element / layout.tensor
+    return tokens * width * scenario.element / layout.tensor
 
 
 def _fullest_pack(scenario: Scenario) -> float:
@@ -88,7 +95,10 @@ def _fullest_pack(scenario: Scenario) -> float:
     balanced = max(1.1 * count * samples.mean, (count - 1) * samples.mean + samples.longest)
     # Answers grow as a model learns, so there must be room for the longest.
     is_tight = train.packing and (not scenario.config.rollouts or scenario.lengths.answer)
-    return min(count * samples.longest, balanced) if is_tight else count * samples.longest
+    longest = count * samples.longest
+    # A pack that shares prompts may have only long answers, but never outgrows a balanced one.
+    shared = longest - (count - scenario.prompts_per_pack) * scenario.lengths.longest
+    return min(shared, balanced) if is_tight else shared
 
 
 def _state(scenario: Scenario, layout: Layout, stage: Stage) -> dict[str, float]:
@@ -126,7 +136,7 @@ def _transients(
     scenario: Scenario, layout: Layout, stage: Stage, tokens: float
 ) -> tuple[float, float]:
     """A slice of the logits, and the gradients within one layer's MLP."""
-    model, samples = scenario.model, scenario.samples
+    model, samples = scenario.model, scenario.packed
     logits = tokens * samples.targets / samples.mean * model.vocab_size / layout.tensor
     logits /= -(-logits // _LOGITS_AT_ONCE)
     backward = tokens * stage.layer.transient / layout.tensor
@@ -146,7 +156,7 @@ def may_record_graphs(scenario: Scenario, layout: Layout) -> bool:
 
 
 def _wants_graphs(scenario: Scenario, layout: Layout, stage: Stage) -> bool:
-    tokens = layout.micro_batch_size * scenario.samples.mean
+    tokens = layout.micro_batch_size * scenario.packed.mean
     overlaps = scenario.config.parallel.overlap and layout.data > 1
     return (
         may_record_graphs(scenario, layout)

@@ -104,6 +104,25 @@ class Scenario:
         return own
 
     @property
+    def prompts_per_pack(self) -> int:
+        """A micro-batch holds a group's prompt once for all the answers to it that it has."""
+        rollouts = self.config.rollouts
+        return -(-self.config.train.micro_batch_size // (rollouts.group_size if rollouts else 1))
+
+    @cached_property
+    def packed(self) -> Lengths:
+        """The `samples`, each with only its share of a prompt."""
+        own, saved = self.samples, 1 - self.prompts_per_pack / self.config.train.micro_batch_size
+        mean, square = saved * self.lengths.mean, saved * self.lengths.square
+        return replace(own, mean=own.mean - mean, square=own.square - square)
+
+    @property
+    def unevenness(self) -> float:
+        """0 if all answers are equally long, and near 1 if their lengths are geometric."""
+        mean, longest = self.answers
+        return max(0, 1 - mean / longest)
+
+    @property
     def is_even(self) -> bool:
         return not self.config.rollouts and self.lengths.mean == self.lengths.longest
 

@@ -17,6 +17,8 @@ _SHOWS_ANYWAY = 0.15
 _BUCKET = 40e6
 # Attention works in tiles, and on the diagonal much of each is wasted.
 _TILES = 256
+# Attention to a shared prompt is a second call. With the merging, it moves the queries so often.
+_SECOND_CALL = 20
 # Zeroing, the norm, AdamW, and the copy into the model's weights.
 _OPTIMIZER_BYTES = 34
 _HOST_BYTES_PER_S = 20e9
@@ -33,21 +35,24 @@ class Pass(NamedTuple):
 def passes_of(
     scenario: Scenario, layout: Layout, stages: Sequence[Stage], graphs: bool
 ) -> list[Pass]:
-    model, samples, rates = scenario.model, scenario.samples, Rates.of(scenario)
+    model, samples, rates = scenario.model, scenario.packed, Rates.of(scenario)
     tensor, element = layout.tensor, scenario.element
     tokens, is_full = (
         layout.micro_batch_size * samples.mean,
         scenario.config.parallel.recompute == "full",
     )
 
+    shares = scenario.prompts_per_pack < layout.micro_batch_size and bool(scenario.config.rollouts)
+
     def layer_seconds(layer: Costs) -> tuple[float, float]:
         """Of its forward pass, and of recomputing it."""
         weights, heads = layer.weights / tensor, layer.query_width / tensor
         # A backward pass is twice a forward pass, and so is the traffic of its fp32 gradient sums.
         products = 2 * weights * tokens / rates.matmul + 2 * element * weights / rates.memory
-        scores = layout.micro_batch_size * (samples.square + _TILES * samples.mean)
+        scores = layout.micro_batch_size * (samples.square + (1 + shares) * _TILES * samples.mean)
         attention = 2 * heads * scores / rates.attention
         moved = 19 * model.hidden_size / layout.sequence_shards + layer.moved / tensor
+        moved += shares * _SECOND_CALL * heads
         pointwise = tokens * element * moved / rates.memory / 3
         busy = products + attention + pointwise + rates.kernels_s / 3
         forward = max(busy, 0 if graphs else rates.launch_s / 3)
@@ -143,7 +148,7 @@ def _pipeline_traffic(scenario: Scenario, layout: Layout) -> float:
         return 0
     model = scenario.model
     link = scenario.link(layout, "pipeline")
-    size = layout.micro_batch_size * scenario.samples.mean * model.hidden_size * scenario.element
+    size = layout.micro_batch_size * scenario.packed.mean * model.hidden_size * scenario.element
     hop = link.latency_s + size / layout.sequence_shards / link.bytes_per_s
     # The interleaved schedule sends while it computes.
     steady = layout.micro_batches * (

@@ -71,8 +71,10 @@ class GrpoMethod(Method):
 
     def extra_work(self, config: "Config") -> ExtraWork:
         grpo, updates = settings_of(config), self.updates_per_step(config)
+        is_plain = (grpo.ratio, grpo.importance_correction) == ("token", "none")
         return ExtraWork(
-            recomputes_logits=True,
+            # A plain first update knows its gradient beforehand.
+            recomputes_logits=not is_plain or bool(grpo.kl_coef) or updates > 1,
             reference=("host" if grpo.offload_reference else "device") if grpo.kl_coef else None,
             # The first update of a step starts from the weights that sampled, so it needs no pass.
             forward_passes={"ref": updates if grpo.kl_coef else 0, "old_log_prob": updates - 1},
