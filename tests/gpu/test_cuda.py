@@ -81,6 +81,15 @@ def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(case, on_gpu):
     assert losses[0].tolist() == approx(theirs.losses, rel=2**-8)
 
 
+def _windows(values):
+    """Pretraining's samples, as the reference's rows."""
+    windows = Samples(runs.prepare(values).train_data.entry)
+    return [
+        2 * ([*w.inputs.tolist(), int(w.targets[-1])],)
+        for w in map(windows.__getitem__, range(len(windows)))
+    ]
+
+
 def test_long_even_sequences_which_take_cudnn_and_the_fused_mlp_are_as_near(
     on_gpu, long_rows, tmp_path
 ):
@@ -88,11 +97,7 @@ def test_long_even_sequences_which_take_cudnn_and_the_fused_mlp_are_as_near(
     sizes = {"hidden_size": 256, "intermediate_size": 8200, "head_dim": 64}
     on_gpu["model.path"] = tiny.model(tmp_path / "wide", "qwen2", torch.bfloat16, **sizes)
     on_gpu |= long_rows
-    windows = Samples(runs.prepare(on_gpu).train_data.entry)
-    rows = [
-        2 * ([*w.inputs.tolist(), int(w.targets[-1])],)
-        for w in map(windows.__getitem__, range(len(windows)))
-    ]
+    rows = _windows(on_gpu)
     exact, theirs = (_reference(on_gpu, t, rows) for t in (torch.float32, torch.bfloat16))
     errors = [
         _relative_error(found, exact.first_gradients)

@@ -7,7 +7,7 @@ from pytest import approx
 from nodewise.cluster.gpu_generation import HOPPER, local_capability
 from nodewise.trainer.kernels.choose import fused_kernels
 from nodewise.trainer.model.megatron.fp8_linear import _times
-from tests.support import fp8, grpo, lora, runs
+from tests.support import dpo, fp8, grpo, lora, runs
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 from tests.trainer.kernels.fp8_cases import compare_fp8
@@ -56,6 +56,25 @@ def test_it_trains_as_bf16_does(keys, in_fp8):
     losses = runs.column(expected, "train/loss")
     assert losses[-1] < 0.95 * losses[0]
     assert runs.column(found, "train/loss") == approx(losses, rel=0.02)
+
+
+def test_so_do_the_other_layouts_and_methods_through_a_resume(in_fp8, wider, tmp_path):
+    own = {
+        "pipeline": layout(1, 2),
+        "context": layout(context=2),
+        "recompute": layout(data=2, parallel__recompute="full"),
+        "distill": layout(data=2, train__method="distill", distill__teacher=wider["qwen3"]),
+        "dpo": layout(data=2) | dpo.values_for(tmp_path) | {"dpo.beta": 0.002},
+    }
+    in_fp8 |= {"train.lr": 1e-3}
+    cases = [in_fp8 | keys | {"name": name, "train.steps": 6} for name, keys in own.items()]
+    in_bf16 = [case | {"name": f"{case['name']}-b", "train.precision": "bf16"} for case in cases]
+    runs.train_each(cases, stop_after=3)
+    done = [runs.column(folder, "train/loss") for folder in runs.train_each(cases + in_bf16)]
+    for name, found, expected in zip(own, done, done[len(own) :], strict=False):
+        print(f"\n{name}: {found}\nin bf16: {expected}")
+        assert expected[-1] < 0.95 * expected[0], name
+        assert found == approx(expected, rel=0.02), name
 
 
 def test_each_adapter_gets_about_its_gradient_of_bf16(in_fp8, long_rows, tmp_path):
