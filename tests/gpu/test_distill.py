@@ -4,7 +4,9 @@ import pytest
 import torch
 from pytest import approx
 
+from nodewise.core.storage.run_folder import RunFolder
 from tests.support import any_model, reference, runs, tiny
+from tests.support.commands import nodewise
 from tests.support.runs import layout
 from tests.trainer.methods.distill.test_runs import ON_POLICY, _expected
 
@@ -38,6 +40,9 @@ def test_on_policy_it_draws_and_learns_what_the_cpu_does(distilling, tmp_path):
     distilling |= ON_POLICY | {"data.train": prompts, "data.valid": prompts}
     distilling["train.precision"] = "fp32"
     found = runs.train(distilling)
-    expected = runs.train(distilling | {"name": "cpu", "cluster.accelerator": "cpu"})
+    # The launcher hides the GPU from a CPU's ranks.
+    on_cpu = distilling | {"name": "cpu", "cluster.accelerator": "cpu"}
+    nodewise("run", runs.write_config(tmp_path / "cpu.yaml", on_cpu), cwd=tmp_path)
+    expected = RunFolder(on_cpu["results_dir"] / "cpu")
     for name in ("train/loss", "train/grad_norm", "rollout/length"):
         assert runs.column(found, name) == approx(runs.column(expected, name), rel=1e-4), name
