@@ -10,7 +10,7 @@ SHARDED = layout(data=2, parallel__shard="weights")
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"])
-def test_compiled_and_sharded_in_fp32_it_matches_transformers(model_type, tmp_path):
+def test_sharded_and_in_fp32_it_matches_transformers(model_type, tmp_path):
     any_model.model(tmp_path / "model", model_type)
     values = any_model.values_for(tmp_path) | SHARDED
     values |= {"cluster.accelerator": "cuda", "train.precision": "fp32"}

@@ -86,6 +86,12 @@ def _traced(task, device):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def test_a_model_that_scans_its_sequences_is_not_compiled(tmp_path):
+    any_model.model(tmp_path / "model", "qwen3_5_text")
+    task = prepare_run(runs.prepare(any_model.values_for(tmp_path) | {"train.steps": 1})).task
+    assert on_ranks(1, _traced, task.model_copy(update={"evaluate": []})) == [0]
+
+
 def test_a_compiled_block_keeps_its_adapters_after_one_that_has_none(tmp_path):
     base = any_model.model(tmp_path / "model", "qwen3")
     start = lora.made_by_peft(

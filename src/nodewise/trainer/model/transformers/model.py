@@ -81,7 +81,8 @@ class TransformersModel(Model):
         self._is_generating = False
         gathering = groups.copies if frees and self.layout.world > 1 else None
         self._lockstep = Lockstep(gathering, device, self._idle_pass)
-        if self.compiles():
+        # Others may scan a sequence in a Python loop, which would be unrolled for each length.
+        if verdict.packs and self.compiles():
             self._compile()
 
     def compiles(self) -> bool:
