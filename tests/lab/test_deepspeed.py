@@ -1,5 +1,6 @@
 """ms-swift and LLaMA-Factory under DeepSpeed on two Slurm nodes, compared with plain torch."""
 
+import re
 import zipfile
 
 import psutil
@@ -138,7 +139,11 @@ def test_dpo_with_lora_outlives_a_killed_rank_and_is_merged(lab, engine, stage):
     wait_until(lambda: last_whole_step(folder.checkpoints) >= 3, running, 600)
     # A rank is older than its loader's workers, which have the same command.
     min(lab.processes(_ENTRIES[engine], folder.root), key=psutil.Process.create_time).kill()
-    assert "Restarting" in finish(running)
+    # The rank's last output is quoted, where a worker that it left may have written a traceback.
+    output = running.communicate(timeout=900)[0]
+    assert running.returncode == 0, output
+    assert "Traceback" not in output.partition("Resuming after")[2], output
+    assert re.search("Restarting, .* killed by SIGKILL.*Resuming after", output, re.DOTALL), output
 
     base, model = (AutoModelForCausalLM.from_pretrained(values["model.path"]) for _ in range(2))
     # While each B is zero no A has a gradient, so the first step leaves those as they were drawn.
