@@ -142,8 +142,8 @@ def test_dpo_with_lora_outlives_a_killed_rank_and_is_merged(lab, engine, stage):
     # The rank's last output is quoted, where a worker that it left may have written a traceback.
     output = running.communicate(timeout=900)[0]
     assert running.returncode == 0, output
-    assert "Traceback" not in output.partition("Resuming after")[2], output
-    assert re.search("Restarting, .* killed by SIGKILL.*Resuming after", output, re.DOTALL), output
+    ours, quotes = re.subn(r"(?s)killed by SIGKILL.*?Resuming after", "", output, count=1)
+    assert quotes and "Restarting" in ours and "Traceback" not in ours, output
 
     base, model = (AutoModelForCausalLM.from_pretrained(values["model.path"]) for _ in range(2))
     # While each B is zero no A has a gradient, so the first step leaves those as they were drawn.
