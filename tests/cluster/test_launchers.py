@@ -2,13 +2,16 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from nodewise.cluster import launch
 from nodewise.cluster.detect import resolve_cluster
+from nodewise.cluster.launchers import ssh
 from nodewise.cluster.launchers.base import LocalLauncher
 from nodewise.cluster.launchers.env import NodeRank, node_rank_from_env
+from nodewise.cluster.launchers.remote import HostUnreachable
 from nodewise.cluster.shell_functions import FIND_MODULES, save_exported_functions
 from nodewise.cluster.slurm import allocation
 from nodewise.core.config.sections.cluster import Cluster
@@ -148,3 +151,19 @@ def test_a_spare_is_a_node_that_the_job_could_be_given(
     sinfo = f"echo 'a|{own}'; echo 'b|{own}'; echo 'c|{other}'"
     stand_in(monkeypatch, tmp_path, scontrol=scontrol, sinfo=sinfo)
     assert allocation.has_spare("7", "b") == is_spare
+
+
+def test_a_failed_copy_back_says_where_the_results_are_however_short_the_run(monkeypatch, tmp_path):
+    def copy(*_):
+        raise HostUnreachable("the disk is full")
+
+    monkeypatch.setattr(ssh, "copy_back_results", copy)
+    launcher, warnings = ssh.SshLauncher(Cluster(accelerator="cpu", hosts=["h1"])), []
+    launcher._task = SimpleNamespace(run=None, output=tmp_path)
+    for copies, warned in ((0, 0), (1, 0), (1, 1), (1, 1)):
+        if copies:
+            launcher.start_copy_back(warnings.append)
+        with pytest.raises(HostUnreachable, match=r"on h1 only.*same command.*disk is full"):
+            launcher.finish_copy_back()
+        assert len(warnings) == warned
+    assert "on h1 only, and will be fetched again: the disk is full" in warnings[0]

@@ -93,9 +93,16 @@ class SshLauncher(Launcher):
         self._copying = self._copier.submit(copy_back_results, self._remotes[0], self._task.run)
 
     def finish_copy_back(self) -> None:
-        if self._task is not None:
+        if self._task is None:
+            return
+        try:
             self._copier.submit(copy_back_results, self._remotes[0], self._task.run).result()
-            RunFolder(self._task.output).copy_back_pending.unlink()
+        except HostUnreachable as error:
+            raise HostUnreachable(
+                f"the newest results are on {self.hosts[0]} only, and the same command will fetch"
+                f" them: {error}"
+            ) from None
+        RunFolder(self._task.output).copy_back_pending.unlink()
 
 
 def _push_inputs(task: Task, files: list[Path], remote: RemoteHost) -> None:
