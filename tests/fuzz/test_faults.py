@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from nodewise.cli.importing import show_import
 from nodewise.data.indexed_dataset import write_index
 from nodewise.data.readers.megatron_pair import MegatronPair
 from nodewise.data.readers.parts import Part
@@ -26,6 +27,14 @@ def test_each_target_reads_its_seeds_and_stands_a_change_to_each(name, tmp_path)
     for number, seed in enumerate(target.seeds):
         assert outcome(target, seed) == "read"
         outcome(target, target.mutated(seed, random.Random(number)))
+
+
+def test_a_script_refused_when_its_arguments_are_handed_on_is_named(tmp_path):
+    (script := tmp_path / "job.sh").write_text(
+        "torchrun pretrain_gpt.py --micro-batch-size 1 --seq-length 8 --odd 7 --odd.part 1"
+    )
+    with pytest.raises(UserError, match=r"job\.sh: line 1: --odd\.part clashes"):
+        show_import(script, [], [], "megatron-lm", as_json=False)
 
 
 def _pair(folder, documents):

@@ -62,16 +62,16 @@ def import_script(
         framework, command, draft = (
             _from_yaml(text, path) if is_yaml else _from_script(text, path, arguments, given)
         )
+        review_reference(draft)
+        choose_engine(draft, framework, command, engine)
+        if name := draft.values.get("name"):
+            name = path.stem if str(name).startswith(FILL_IN) else name
+            draft.derive("name", lambda: re.sub(r"[^\w.+-]+", "-", str(name)).strip("-.+") or None)
+        review_draft(draft, review)
     except UserError as error:
         raise UserError(f"{path}: {str(error).removeprefix(f'{path}:').lstrip()}") from None
     except RecursionError:
         raise UserError(f"{path}: an argument's value nests too deeply.") from None
-    review_reference(draft)
-    choose_engine(draft, framework, command, engine)
-    if name := draft.values.get("name"):
-        name = path.stem if str(name).startswith(FILL_IN) else name
-        draft.derive("name", lambda: re.sub(r"[^\w.+-]+", "-", str(name)).strip("-.+") or None)
-    review_draft(draft, review)
     passed = {f"engine.args.{n}": v for n, v in draft.values.get("engine.args", {}).items()}
     for key, value in (draft.values | passed).items():
         if str(value).startswith(FILL_IN):
