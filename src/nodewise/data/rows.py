@@ -99,6 +99,11 @@ class Tokens(NamedTuple):
 Row = Chat | Text | Tokens
 
 
+def after_last_question(messages: list[Message]) -> int:
+    """The number of the turn that follows the user's last, or 0 if the user has none."""
+    return max((n + 1 for n, turn in enumerate(messages) if turn["role"] == "user"), default=0)
+
+
 def size_of(row: Row) -> int:
     """In characters, or in bytes of tokens."""
     if isinstance(row, Chat):

@@ -10,6 +10,8 @@ from typing import Any
 from nodewise.data.readers import limits
 from nodewise.data.readers.json_files import DECODER
 
+# What a cell with nothing in it may be. A CSV file holds an empty list as text.
+EMPTY: tuple[Any, ...] = (None, "", [], "[]")
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _WRITTEN_ROLE = re.compile(

@@ -38,7 +38,7 @@ def fields_of(given: dict[Any, Any], columns: Columns) -> tuple[Fields, set[str]
             row[_AS_WORDS[name]] = row.pop(name)
     # A document may link to a film, but a chat is about it.
     if "text" not in row or not row.keys().isdisjoint(PROMPTS):
-        for name in (name for name in VIDEO_AND_AUDIO if row.get(name) not in (None, "", [], "[]")):
+        for name in (name for name in VIDEO_AND_AUDIO if row.get(name) not in cells.EMPTY):
             raise ValueError(
                 f"the row has `{name}`, but nodewise trains on no video or audio. Use another"
                 f" train.engine, or leave it out with {{path: FILE, columns: {{{name}: null}}}}"

@@ -9,7 +9,6 @@ from nodewise.data.rows import IMAGE, Chat, Message, RowImage
 COLUMNS = ("images", "image")
 PARTS = ("image", "image_url", "input_image")
 TAG = "<image>"
-_EMPTY: tuple[Any, ...] = (None, "", [], "[]")
 # The fields that hold an image or another such object. `path` is only a name beside `bytes`.
 _HOLDERS = ("bytes", "image", "image_url", "url", "base64", "source", "data", "path", "value")
 _SIZES = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
@@ -26,7 +25,7 @@ def image_of(cell: Any, what: str) -> RowImage | None:
         if cell.get("file_id"):
             raise ValueError(f"{what} names an image by a `file_id`. Give its path, or a data: URL")
         is_sized |= any(map(cell.get, _SIZES)) or cell.get("detail") == "low"
-        cell = next((cell[name] for name in _HOLDERS if cell.get(name) not in _EMPTY), None)
+        cell = next((cell[name] for name in _HOLDERS if cell.get(name) not in cells.EMPTY), None)
     if not isinstance(cell, str | bytes | None):
         raise ValueError(f"{what} must be an image's path or bytes, not {cell!r:.40}")
     return RowImage(cell, is_sized) if cell else None
@@ -35,7 +34,7 @@ def image_of(cell: Any, what: str) -> RowImage | None:
 def listed_images(cell: Any, name: str) -> list[RowImage]:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = cells.parsed(cell)
-    if cell in _EMPTY:
+    if cell in cells.EMPTY:
         return []
     found = [image_of(each, f"`{name}`") for each in (cell if isinstance(cell, list) else [cell])]
     if isinstance(cell, list) and None in found:

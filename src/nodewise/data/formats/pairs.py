@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 from nodewise.core.config.column_names import CHATS, PAIR, PROMPTS
 from nodewise.data.formats import cells
+from nodewise.data.formats.cells import EMPTY
 from nodewise.data.formats.columns import Fields, Tags
 from nodewise.data.formats.images import COLUMNS, with_images
 from nodewise.data.formats.messages import chat_of, exchange, read_turns
 from nodewise.data.formats.prompts import question_turns
-from nodewise.data.rows import Chat, Message, Rejected
+from nodewise.data.rows import Chat, Message, Rejected, after_last_question
 
-_BESIDE_A_PROMPT = (PAIR, ("chosen_response", "rejected_response"))
+# The columns that may hold the two answers, beside a prompt.
+ANSWER_COLUMNS = (PAIR, ("chosen_response", "rejected_response"))
 _BESIDE_A_CHAT = ("rejected_messages", "rejected_response")
 _LABELS = ("label", "kto_tag")
-_EMPTY: tuple[Any, ...] = (None, "", [], "[]")
 UNPAIRED = (
     "as KTO takes them, but DPO needs two answers to one prompt. Join a good and a bad answer as"
     " `chosen` and `rejected`, keep the good ones for train.method: sft, or train KTO with another"
@@ -33,7 +34,7 @@ def read_pair(
     where: str, row: Fields, mapped: set[str], tags: Tags, as_chat: Callable[[], Turns | None]
 ) -> Chat:
     """The chat ends with the chosen answer. `as_chat` reads the row as SFT would."""
-    names = next((n for n in _BESIDE_A_PROMPT if all(row.get(x) is not None for x in n)), None)
+    names = next((n for n in ANSWER_COLUMNS if all(row.get(x) is not None for x in n)), None)
     if names and _are_whole_texts(row, names):
         return _of_whole_texts(where, row, names)
     if names:
@@ -85,11 +86,11 @@ def _repeats(cell: Any, chat: Any) -> bool:
 def _beside_a_chat(row: Fields, chat: Turns, tags: Tags) -> _Split:
     """ms-swift's. A `rejected_response` stands for all that follows the user's last turn."""
     messages, used = chat.messages, {*chat.used, *_BESIDE_A_CHAT}
-    if row.get("rejected_response") in _EMPTY and row.get("rejected_messages") not in _EMPTY:
+    if row.get("rejected_response") in EMPTY and row.get("rejected_messages") not in EMPTY:
         other = read_turns(row["rejected_messages"], "rejected_messages", tags)
         shared, chosen, rejected = _parted(messages, other)
         return Turns(shared, used), chosen, rejected
-    asked = max((n + 1 for n, turn in enumerate(messages) if turn["role"] == "user"), default=0)
+    asked = after_last_question(messages)
     rejected = _answer(row.get("rejected_response"), "rejected_response", tags)
     return Turns(messages[:asked], used), messages[asked:], rejected
 
@@ -97,7 +98,7 @@ def _beside_a_chat(row: Fields, chat: Turns, tags: Tags) -> _Split:
 def _prompt(row: Fields, mapped: set[str], tags: Tags) -> Turns:
     # A column that the user has named comes first.
     names = sorted((*PROMPTS, "input"), key=lambda name: name not in mapped or name == "input")
-    name = next((name for name in names if row.get(name) not in _EMPTY), None)
+    name = next((name for name in names if row.get(name) not in EMPTY), None)
     if name is None:
         return Turns([], set())
     if name in CHATS or cells.holds_turns(row[name]):
@@ -153,7 +154,7 @@ def _same_on_both_sides(row: Fields) -> set[str]:
     """ms-swift lets the rejected side have inputs of its own."""
     found = set()
     for own in (*COLUMNS, "videos", "audios", "tools", "system"):
-        if row.get(name := f"rejected_{own}") not in (*_EMPTY, row.get(own)):
+        if row.get(name := f"rejected_{own}") not in (*EMPTY, row.get(own)):
             raise ValueError(
                 f"the row has `{name}`, but both answers must follow one prompt. Leave such rows"
                 " out, or use train.engine: swift"
@@ -176,7 +177,7 @@ def _of_whole_texts(where: str, row: Fields, names: tuple[str, str]) -> Chat:
     prompt = chosen[: _shared_length(chosen, rejected)].removesuffix(" ")
     if not prompt.strip():
         raise ValueError(_NO_PROMPT)
-    for name in (name for name in (*COLUMNS, "system", "tools") if row.get(name) not in _EMPTY):
+    for name in (name for name in (*COLUMNS, "system", "tools") if row.get(name) not in EMPTY):
         raise ValueError(f"the pair is two whole texts, which have no place for its `{name}`")
     turns, other = (exchange(prompt, text[len(prompt) :]) for text in (chosen, rejected))
     answer = Rejected(other[1:], replaces=1, is_plain_text=True)

@@ -5,10 +5,10 @@ from typing import Any
 from nodewise.core.config.column_names import CHATS
 from nodewise.data.formats import cells
 from nodewise.data.formats.columns import Fields, agent_of
+from nodewise.data.formats.pairs import ANSWER_COLUMNS
 from nodewise.data.rows import Chat
 from nodewise.errors import UserError
 
-_PAIRS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 # The spellings of "this answer is bad". A `label` of 0 is more often the number of a class.
 _BAD = {"label": ("false",), "kto_tag": ("false", "0", "0.0")}
 _OWN_REFERENCES = ("reward_model", "ground_truth", "answer", "solution")
@@ -23,7 +23,7 @@ class UntrainableRow(UserError):
 def checked_chat(chat: Chat, row: Fields) -> Chat:
     """Some data sets repeat the chosen answer in `messages`, which is right to train on."""
     _refuse_bad_answer(chat, row)
-    for chosen, rejected in _PAIRS:
+    for chosen, rejected in ANSWER_COLUMNS:
         if row.get(chosen) in _EMPTY or row.get(rejected) in _EMPTY:
             continue
         last = chat.messages[-1]

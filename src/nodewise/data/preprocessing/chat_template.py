@@ -15,7 +15,7 @@ from nodewise.data.preprocessing.template_support import Dialect, tool_exchange
 from nodewise.data.preprocessing.turn_ends import TurnEnds
 from nodewise.data.preprocessing.turn_spans import Span, TurnSpans, shared_start, unclear
 from nodewise.data.readers import limits
-from nodewise.data.rows import IMAGE, Chat, Message
+from nodewise.data.rows import IMAGE, Chat, Message, after_last_question
 from nodewise.errors import UserError
 
 # The generation prompt may have opened the block.
@@ -131,7 +131,7 @@ class ChatTemplate:
         system, *rest = chat.messages
         if system["role"] != "system" or not self._dialect.moves_system:
             return None
-        asked = max((n + 1 for n, m in enumerate(rest) if m["role"] == "user"), default=0)
+        asked = after_last_question(rest)
         if not 0 < asked < len(rest) or system["content"].strip() == "":
             return None
         without = self._render(chat, rest[:asked], prompt=True)

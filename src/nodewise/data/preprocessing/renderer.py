@@ -71,9 +71,8 @@ class Renderer:
         """One whose probes try the template that chats with tools get."""
         if self._with_tools is self._plain:
             return self
-        other, schema = copy.copy(self), {"type": "object", "properties": {}}
-        function = {"name": "f", "description": "A tool.", "parameters": schema}
-        other._probes_tools = [{"type": "function", "function": function}]
+        other = copy.copy(self)
+        other._probes_tools = [probe_tool("f")]
         return other
 
     def probe(self, *messages: Message, prompt: bool = False, tools: Any = None) -> str:
@@ -92,6 +91,13 @@ class Renderer:
         if self._takes_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
+
+
+def probe_tool(name: str) -> dict[str, Any]:
+    """The schema of a tool that takes no arguments."""
+    schema = {"type": "object", "properties": {}}
+    function = {"name": name, "description": "A tool.", "parameters": schema}
+    return {"type": "function", "function": function}
 
 
 def _with_image_parts(spelled: Message, message: Message) -> Message:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from nodewise.data.preprocessing.renderer import ASKED, Renderer
+from nodewise.data.preprocessing.renderer import ASKED, Renderer, probe_tool
 from nodewise.data.rows import Chat, Message
 
 _MARK = "probe_7f3a"
@@ -156,9 +156,7 @@ class Dialect:
 
     @cached_property
     def _lists_tools(self) -> bool:
-        schema = {"type": "object", "properties": {}}
-        function = {"name": _MARK, "description": "A tool.", "parameters": schema}
-        return self._shows(_SAID, tools=[{"type": "function", "function": function}])
+        return self._shows(_SAID, tools=[probe_tool(_MARK)])
 
 
 def _as_text(message: Message) -> Message:
