@@ -19,6 +19,7 @@ import numpy as np
 from nodewise.core.config.methods.base import RowKind
 from nodewise.core.specs.data import DataSpec
 from nodewise.core.storage.files import copy_files, write_json
+from nodewise.core.threads import Progress, no_progress
 from nodewise.data import summary
 from nodewise.data.images.stored import ImageWriter
 from nodewise.data.indexed_dataset import IndexedWriter
@@ -29,14 +30,14 @@ from nodewise.data.rows import Example
 from nodewise.data.shards.plan import Shard, shards_by_source
 from nodewise.data.shards.spans import Link, SpanWriter
 from nodewise.data.shards.stored import StoredShard, open_shard
-from nodewise.data.shards.write import Progress, build_shard
+from nodewise.data.shards.write import build_shard
 from nodewise.errors import UserError
 
 _FILES_AT_ONCE = 64
 
 
 def preprocess(
-    spec: DataSpec, folder: Path, progress: Progress = lambda: None, encoder: Encoder | None = None
+    spec: DataSpec, folder: Path, progress: Progress = no_progress, encoder: Encoder | None = None
 ) -> summary.DataSummary:
     """Makes the shards that are lacking, too."""
     encoder, sources = encoder or Encoder(spec), shards_by_source(spec)

@@ -14,6 +14,7 @@ from nodewise.core.config.methods.base import RowKind
 from nodewise.core.storage.cache import build_once, discard_if_damaged
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.manifest import MANIFEST
+from nodewise.core.threads import Progress
 from nodewise.core.unchanged_files import verify_unchanged
 from nodewise.data.array_files import ArrayWriter
 from nodewise.data.images.digests import verify_images
@@ -36,8 +37,6 @@ from nodewise.errors import UserError
 # A batch ends at either, so that long rows take no more memory than short ones.
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 2**20
 _BATCH_TOKENS = 2**22
-
-Progress = Callable[[], None]
 
 
 def build_shard(shard: Shard, encoder: Encoder, progress: Progress) -> bool:

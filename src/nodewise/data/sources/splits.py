@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from nodewise.core import hub
+from nodewise.core.config.fields import as_list
 from nodewise.core.config.sections.data import Source
 from nodewise.data.readers.records import suffix_of
 from nodewise.errors import UserError
@@ -62,11 +63,11 @@ def _splits(repository: hub.Repository, subset: str | None) -> dict[str, list[st
             raise UserError(f"{repository.repo} has data in several folders. Name one as `subset`.")
         return found or {"train": names}
     splits: dict[str, list[str]] = {}
-    for entry in _listed(declared):
+    for entry in as_list(declared):
         split, paths = (
             (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         )
-        for pattern in _listed(paths):
+        for pattern in as_list(paths):
             splits.setdefault(split, []).extend(fnmatch.filter(names, pattern.replace("**/", "*")))
     return splits
 
@@ -84,7 +85,3 @@ def _declared_files(repository: hub.Repository, subset: str | None) -> Any:
             f" {{path: {repository.repo}, subset: {defaults[0]}}}."
         )
     return subsets[chosen].get("data_files")
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
