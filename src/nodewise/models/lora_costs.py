@@ -11,6 +11,7 @@ from nodewise.core.config.sections.lora import ALL
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.specs.outline import LayerOutline
 from nodewise.errors import UserError
+from nodewise.models.checkpoints.column_tiles import BY_COLUMNS
 from nodewise.models.families.base import Shape
 from nodewise.models.peft_files import read_peft
 from nodewise.models.weight_map import fused_tensors
@@ -146,7 +147,7 @@ def _linears(model: Architecture) -> list[list[_Linear]]:
     layers: list[list[_Linear]] = [[] for _ in range(model.num_hidden_layers)]
     for fused in (own for own in fused_tensors(model) if own.is_linear):
         parts = {name.removesuffix(".weight"): shape for name, shape in fused.parts.items()}
-        is_column = not fused.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        is_column = not fused.key.endswith(BY_COLUMNS)
         layers[int(fused.name.split(".")[2])].append(_Linear(parts, is_column))
     return layers
 

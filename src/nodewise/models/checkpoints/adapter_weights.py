@@ -1,6 +1,5 @@
 """An adapter's tensors: as a run starts with them, merged into a model, and in peft's format."""
 
-import hashlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from nodewise.errors import UserError
 from nodewise.models import peft_files
 from nodewise.models.checkpoints.convert import Parts, Weights, untrained_in
 from nodewise.models.checkpoints.megatron.distributed import read_tiles
+from nodewise.models.checkpoints.random_weights import generator_for
 from nodewise.models.checkpoints.read_tensor import dtype_named, read_stored, read_tiled
 from nodewise.models.checkpoints.torch_archive import Pickles
 from nodewise.models.families.base import Shape
@@ -30,9 +30,8 @@ def drawn(seed: int) -> Read:
     def read(key: str, shape: Shape) -> Tensor:
         if not key.endswith(".lora_A.weight"):
             return torch.zeros(shape)
-        digest, bound = hashlib.sha256(f"{seed}:{key}".encode()).digest(), shape[1] ** -0.5
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
-        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+        bound = shape[1] ** -0.5
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator_for(seed, key))
 
     return read
 

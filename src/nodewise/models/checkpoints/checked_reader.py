@@ -97,7 +97,7 @@ def _locate(manifest: Manifest, folder: Path, place: Any) -> Stored:
         manifest.check(path, start, stop)
         raise
     manifest.check(path, start, stored.start)
-    manifest.check(path, stored.start + stored.span * ITEM_BYTES[stored.dtype], stop)
+    manifest.check(path, stored.stop, stop)
     return stored
 
 
@@ -116,7 +116,7 @@ def _pieces(stored: Stored, item: ReadItem, target: torch.Tensor) -> Iterator[_P
 def _load(piece: _Piece, manifest: Manifest, buffers: threading.local) -> None:
     """The bytes that are checked are the very ones that are loaded."""
     stored, dtype = piece.stored, dtype_named(piece.stored.dtype)
-    start, stop = stored.start, stored.start + stored.span * dtype.itemsize
+    start, stop = stored.start, stored.stop
     checksums = manifest.checksums(stored.path)
     begin, end = checksums.with_unchecked_blocks(start, stop) if checksums else (start, stop)
     # torch's kernels count on elements being aligned.

@@ -15,6 +15,12 @@ from nodewise.models.weight_map import huggingface_shapes
 _PIECE = 2**21
 
 
+def generator_for(seed: int, name: str) -> torch.Generator:
+    """For the tensor of this name, whichever rank or thread draws it."""
+    digest = hashlib.sha256(f"{seed}:{name}".encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+
+
 class RandomWeights:
     """Weights drawn as transformers draws them, each from the seed and its own name alone.
 
@@ -32,8 +38,7 @@ class RandomWeights:
         tensor = torch.empty(self._shapes[name], dtype=self.dtype(name))
         if tensor.ndim == 1:
             return tensor.fill_(0 if name.endswith((".bias", HF_ROUTER_BIAS)) else 1)
-        digest = hashlib.sha256(f"{self._seed}:{name}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+        generator = generator_for(self._seed, name)
         pieces = tensor.view(-1).tensor_split(list(range(_PIECE, tensor.numel() - 15, _PIECE)))
         drawn = torch.empty(max(map(len, pieces)))
         for piece in pieces:

@@ -29,6 +29,11 @@ class Stored(NamedTuple):
         """The elements from the first to the last, with those that a view skips."""
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
 
+    @property
+    def stop(self) -> int:
+        """The byte of its file that follows its last element."""
+        return self.start + self.span * ITEM_BYTES[self.dtype]
+
     def narrowed(self, axis: int, start: int, length: int) -> "Stored":
         """So many indices along one axis, or as many of them as there are."""
         length = max(0, min(length, self.shape[axis] - start))

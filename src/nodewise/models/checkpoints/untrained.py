@@ -15,7 +15,7 @@ from nodewise.core.text_files import read_users_json
 from nodewise.errors import UserError
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.stored_forms import SCALES, is_untrained
-from nodewise.models.checkpoints.tensor_location import ITEM_BYTES, Stored
+from nodewise.models.checkpoints.tensor_location import Stored
 from nodewise.models.checkpoints.weight_files import SHARD_INDEX, safetensors_in
 
 FOLDER = "untrained"
@@ -37,7 +37,7 @@ class Untrained:
 
     def checked(self, name: str) -> Stored:
         own = self.tensors[name]
-        self._manifest.check(own.path, own.start, own.start + own.span * ITEM_BYTES[own.dtype])
+        self._manifest.check(own.path, own.start, own.stop)
         return own
 
 
