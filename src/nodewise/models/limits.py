@@ -6,7 +6,7 @@ from typing import Self
 from nodewise.core.config.schema import Config
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.specs.model import ModelSpec
-from nodewise.core.specs.verdict import Verdict, read_verdict
+from nodewise.core.specs.verdict import Verdict, verdict_of
 from nodewise.errors import UserError
 from nodewise.models.valid_layouts import divisors
 
@@ -111,7 +111,7 @@ def verdict_with_images(verdict: Verdict) -> Verdict:
 
 
 def limits_of(spec: ModelSpec) -> Limits:
-    if spec.on_transformers and (verdict := read_verdict(spec.entry)):
+    if verdict := verdict_of(spec):
         return Limits.proven(verdict)
     model, longest = spec.architecture, None
     if model.sliding_window and not spec.on_transformers:

@@ -10,7 +10,7 @@ from typing import Any
 from nodewise.core.specs.architecture import Architecture
 from nodewise.core.specs.model import ModelSpec
 from nodewise.core.specs.outline import Paths
-from nodewise.core.specs.verdict import Verdict, read_verdict
+from nodewise.core.specs.verdict import Verdict, verdict_of
 from nodewise.core.text_files import read_users_json
 from nodewise.errors import UserError
 from nodewise.models.checkpoints.weight_files import SHARD_INDEX, safetensors_in
@@ -39,7 +39,7 @@ def outline_in(
 def as_proven(spec: ModelSpec, with_images: bool = False) -> Architecture:
     """With what its cache entry knows, once it has been converted."""
     model = spec.architecture
-    if not (spec.on_transformers and (verdict := read_verdict(spec.entry))):
+    if not (verdict := verdict_of(spec)):
         return model
     verdict = (verdict.with_images if with_images else None) or verdict
     if model.outline and model.outline.guessed:
@@ -59,9 +59,7 @@ def as_proven(spec: ModelSpec, with_images: bool = False) -> Architecture:
 
 def slower_paths(spec: ModelSpec) -> list[str]:
     """The verdict's warnings. A plan that was made before the conversion has none of them."""
-    return (
-        verdict.warnings if spec.on_transformers and (verdict := read_verdict(spec.entry)) else []
-    )
+    return verdict.warnings if (verdict := verdict_of(spec)) else []
 
 
 def _stored_sizes(folder: Path, config: dict[str, Any]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nodewise.core.specs.files import Spec
+from nodewise.core.specs.model import ModelSpec
 from nodewise.core.storage.files import read_memo
 
 # In the model's cache entry.
@@ -70,3 +71,8 @@ class Verdict(Spec):
 
 def read_verdict(entry: Path) -> Verdict | None:
     return read_memo(entry / FILE, Verdict.model_validate, None)
+
+
+def verdict_of(model: ModelSpec) -> Verdict | None:
+    """None on Megatron, and until the model has been converted."""
+    return read_verdict(model.entry) if model.on_transformers else None
