@@ -2,11 +2,14 @@
 
 import itertools
 import shutil
+import time
 
 from mlflow import MlflowClient
 
 from nodewise.analysis.experiment_records import ExperimentRecord, Member, Variant
 from nodewise.analysis.study_records import Study, Trial
+from nodewise.analysis.tracking import sending
+from nodewise.analysis.tracking.backlog import Backlog
 from nodewise.analysis.tracking.sent import TrackingStore, default_uri
 from nodewise.core.storage.files import write_json, write_lines, write_text
 from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
@@ -16,6 +19,14 @@ RATE = "stages.rl.train.lr"
 
 def store_in(results, experiment="nodewise"):
     return TrackingStore(default_uri(results), experiment)
+
+
+def send_unsent(folder, store):
+    """All of it, however long that takes."""
+    backlog, checks = Backlog(folder, store), True
+    while sending.send_backlog(backlog, checks).behind:
+        checks = False
+        time.sleep(sending.GIVE_WAY_S)
 
 
 def write_steps(folder, losses, time=1.0):

@@ -13,9 +13,16 @@ from mlflow import MlflowClient
 from nodewise.analysis.tracking import mlflow_client, rounds, sending, sqlite_store
 from nodewise.analysis.tracking.backlog import Backlog
 from nodewise.analysis.tracking.follower import sync_to_mlflow
-from nodewise.analysis.tracking.sending import send_backlog, send_unsent
+from nodewise.analysis.tracking.sending import send_backlog
 from nodewise.core.storage.files import read_lines, write_lines
-from tests.analysis.tracking.made_folders import losses_in, made, made_experiment, runs_in, store_in
+from tests.analysis.tracking.made_folders import (
+    losses_in,
+    made,
+    made_experiment,
+    runs_in,
+    send_unsent,
+    store_in,
+)
 
 
 def _long(steps):

@@ -8,7 +8,7 @@ import pytest
 from mlflow import MlflowClient
 
 from nodewise.analysis.tracking import backlog
-from nodewise.analysis.tracking.sending import send_backlog, send_unsent
+from nodewise.analysis.tracking.sending import send_backlog
 from nodewise.analysis.tracking.sent import TrackingStore
 from nodewise.cli import ui
 from nodewise.core.storage.csv_files import write_table
@@ -20,6 +20,7 @@ from tests.analysis.tracking.made_folders import (
     made,
     made_experiment,
     runs_in,
+    send_unsent,
     store_in,
     tree_in,
     with_sweep,

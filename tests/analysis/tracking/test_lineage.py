@@ -12,14 +12,13 @@ import torch
 from mlflow import MlflowClient
 from safetensors.torch import load_file, save_file
 
-from nodewise.analysis.tracking.sending import send_unsent
 from nodewise.core.storage.checked_json import write_checked
 from nodewise.core.storage.files import write_json, write_lines, write_text
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.workflow.jobs import provenance
 from nodewise.workflow.jobs.earlier import set_aside, set_run_aside
 from nodewise.workflow.plan.make_plan import make_plan
-from tests.analysis.tracking.made_folders import made, runs_in, store_in, write_steps
+from tests.analysis.tracking.made_folders import made, runs_in, send_unsent, store_in, write_steps
 from tests.support import runs
 
 _NORM = "model.norm.weight"

@@ -6,11 +6,11 @@ import pytest
 from mlflow import MlflowClient
 
 from nodewise.analysis.tracking.follower import sync_to_mlflow
-from nodewise.analysis.tracking.sending import send_unsent
 from nodewise.analysis.tracking.sent import SentLog, TrackingStore
 from nodewise.core.config.loader import to_yaml
 from nodewise.core.storage.files import append_line, write_text
 from nodewise.core.storage.run_folder import RunFolder
+from tests.analysis.tracking.made_folders import send_unsent
 from tests.support import runs
 
 

@@ -5,9 +5,8 @@ from nodewise.analysis.experiment_records import ExperimentRecord, Member
 from nodewise.analysis.study_records import Trial
 from nodewise.analysis.tracking.experiments import members_of
 from nodewise.analysis.tracking.names import names_of
-from nodewise.analysis.tracking.sending import send_unsent
 from nodewise.core.storage.run_folder import ExperimentFolder
-from tests.analysis.tracking.made_folders import made, runs_in, store_in, with_sweep
+from tests.analysis.tracking.made_folders import made, runs_in, send_unsent, store_in, with_sweep
 
 
 @pytest.mark.parametrize(

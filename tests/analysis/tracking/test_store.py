@@ -10,13 +10,19 @@ from mlflow import MlflowClient
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from nodewise.analysis.tracking import mlflow_client, repair, sqlite_store
-from nodewise.analysis.tracking.sending import send_unsent
 from nodewise.analysis.tracking.sent import SentLog
 from nodewise.cli import ui
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import NodewiseError
-from tests.analysis.tracking.made_folders import losses_in, made, store_in, with_sweep, write_steps
+from tests.analysis.tracking.made_folders import (
+    losses_in,
+    made,
+    send_unsent,
+    store_in,
+    with_sweep,
+    write_steps,
+)
 
 
 def _zero_the_metrics(path):

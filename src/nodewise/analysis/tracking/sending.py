@@ -8,7 +8,6 @@ from nodewise.analysis.tracking.rounds import Round
 from nodewise.analysis.tracking.sent import TrackingStore, folders_of
 from nodewise.analysis.tracking.tracked_run import written_at
 from nodewise.core.storage.lock import POLL_S, locked
-from nodewise.core.storage.run_folder import RunFolder
 from nodewise.errors import UserError
 
 # Whoever waits for the lock looks at least once in this time.
@@ -17,14 +16,6 @@ GIVE_WAY_S = 2 * POLL_S
 
 def needs_repair(store: TrackingStore) -> bool:
     return store.sqlite is not None and store.sqlite.needs_repair()
-
-
-def send_unsent(folder: RunFolder, store: TrackingStore) -> None:
-    """All of it, however long that takes."""
-    backlog, checks = Backlog(folder, store), True
-    while send_backlog(backlog, checks).behind:
-        checks = False
-        time.sleep(GIVE_WAY_S)
 
 
 def send_backlog(backlog: Backlog, checks: bool, shares: Round | None = None) -> Round:
