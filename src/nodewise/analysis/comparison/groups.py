@@ -8,6 +8,7 @@ from typing import Any
 
 from nodewise.analysis.comparison.results import RunResult
 from nodewise.analysis.experiment_records import ExperimentRecord, Member
+from nodewise.analysis.value_text import value_text
 
 
 def is_seed(key: str) -> bool:
@@ -20,10 +21,6 @@ def settings_of(point: Mapping[str, Any]) -> dict[str, Any]:
 
 def canonical(point: Mapping[str, Any]) -> str:
     return json.dumps(point, sort_keys=True)
-
-
-def value_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def point_text(point: Mapping[str, Any]) -> str:

@@ -5,10 +5,11 @@ from statistics import fmean, stdev
 from typing import Any
 
 from nodewise.analysis.comparison.compare import Comparison, StageComparison
-from nodewise.analysis.comparison.groups import Group, canonical, is_seed, settings_of, value_text
+from nodewise.analysis.comparison.groups import Group, canonical, is_seed, settings_of
 from nodewise.analysis.comparison.intervals import LEVEL, Estimate, mean_interval
 from nodewise.analysis.comparison.verdict import CONFIDENCE, interval_text
 from nodewise.analysis.report.text import table
+from nodewise.analysis.value_text import value_text
 
 _STATISTICS = ("n", "mean", "std", "ci_low", "ci_high")
 _TERMINAL_ROWS, _TERMINAL_METRICS = 10, 3

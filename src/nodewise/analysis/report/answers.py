@@ -9,6 +9,7 @@ from typing import Any
 
 from nodewise.analysis.report.section import Section
 from nodewise.analysis.report.stored_run import StoredRun
+from nodewise.analysis.value_text import value_text
 from nodewise.core.storage.files import read_lines
 
 Row = dict[str, Any]
@@ -52,8 +53,7 @@ def answers_section(run: StoredRun) -> Section | None:
         )
 
     def shown(value: Any) -> str:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return "" if value is None else _cut(run.secrets.hide(text))
+        return "" if value is None else _cut(run.secrets.hide(value_text(value)))
 
     head, tail = _shared_ends([run.secrets.hide(base["prompt"]) for base, _ in pairs])
     notes += [

@@ -1,12 +1,12 @@
 """What went into a run: its model, its data and its main settings."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from nodewise.analysis.estimate.run_setup import read_setup
 from nodewise.analysis.report.section import Section
 from nodewise.analysis.report.stored_run import StoredRun
+from nodewise.analysis.value_text import value_text
 from nodewise.core.config.schema import changed_results
 from nodewise.core.config.secrets import HIDDEN, SECRET_NAME
 from nodewise.core.config.sections.data import Source
@@ -142,4 +142,4 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, str]]:
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_text, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value_text(value)

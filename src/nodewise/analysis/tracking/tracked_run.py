@@ -1,7 +1,6 @@
 """What one MLflow run should hold. Needs no MLflow."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nodewise.analysis.tracking.data_sets import DataSet
+from nodewise.analysis.value_text import value_text
 from nodewise.core.config import yaml_text
 from nodewise.core.config.secrets import HIDDEN, SECRET_NAME, Secrets
 from nodewise.core.storage.cache import fingerprint
@@ -78,7 +78,7 @@ def shown(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """The values as text, with secrets hidden, since an MLflow store is often shared."""
     secrets, texts = Secrets({}), {}
     for key, value in values.items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value_text(value)
         is_secret = _CLUSTER.match(both := f"{key} {text}") and SECRET_NAME.search(both)
         texts[prefix + key] = HIDDEN if is_secret else secrets.hide(text)
     return texts

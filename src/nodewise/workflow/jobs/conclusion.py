@@ -1,9 +1,9 @@
 """An experiment's own files: its record, `runs.csv`, and the comparison of what has finished."""
 
-import json
 from pathlib import Path
 
 from nodewise.analysis.experiment_records import ExperimentRecord, read_experiment
+from nodewise.analysis.value_text import value_text
 from nodewise.core.storage.csv_files import write_table
 from nodewise.core.storage.files import write_text
 from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
@@ -12,7 +12,7 @@ from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 def save_record(folder: ExperimentFolder, record: ExperimentRecord) -> None:
     record.save(folder)
     rows = [
-        [*(_cell(variant.point[key]) for key in record.keys), stage, run]
+        [*(value_text(variant.point[key]) for key in record.keys), stage, run]
         for variant in record.variants
         for stage, run in variant.runs.items()
     ]
@@ -35,7 +35,3 @@ def compare(root: Path) -> None:
     for member in record.members:
         member.finish(RunFolder(root / member.folder))
     conclude(folder, record)
-
-
-def _cell(value: object) -> object:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
