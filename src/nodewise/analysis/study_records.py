@@ -130,9 +130,7 @@ class Study(BaseModel):
 
     def signed_values(self, trial: Trial) -> tuple[float, ...]:
         """The trial's objectives, with signs such that more is better in each."""
-        return tuple(
-            trial.values[name] * (1 if maximises(name) else -1) for name in self.objectives
-        )
+        return tuple(trial.values[name] * sign_of(name) for name in self.objectives)
 
     def ranking(self, trials: list[Trial]) -> list[Trial]:
         """The complete trials, by the first objective and then the others."""
@@ -159,8 +157,9 @@ class Study(BaseModel):
         write_json(folder.study, self.model_dump())
 
 
-def maximises(objective: str) -> bool:
-    return not objective.endswith("loss")
+def sign_of(objective: str) -> int:
+    """The factor under which more of it is better."""
+    return -1 if objective.endswith("loss") else 1
 
 
 def shown_value(objective: str, value: float) -> str:

@@ -12,11 +12,11 @@ from nodewise.analysis.report.trials import prediction_charts
 from nodewise.analysis.study_records import (
     Study,
     Trial,
-    maximises,
     read_study,
     read_trials,
     short,
     shown_value,
+    sign_of,
 )
 from nodewise.core.config.schema import effect_of
 from nodewise.core.storage.files import read_lines
@@ -81,7 +81,7 @@ def _over_seeds(study: Study, best: Trial, second: Trial | None) -> str:
     text = f"That is the mean of {count} seeds, whose standard deviation is {_spread(best, name)}."
     if second is None:
         return text
-    sign = 1 if maximises(name) else -1
+    sign = sign_of(name)
     leads = [sign * (own[name] - second.by_seed[seed][name]) for seed, own in best.by_seed.items()]
     ahead = sum(lead > 0 for lead in leads)
     text += f" It leads trial {second.number} by {statistics.fmean(leads):.2g} on average"

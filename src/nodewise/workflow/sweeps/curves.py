@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nodewise.analysis.study_records import Standing, maximises
+from nodewise.analysis.study_records import Standing, sign_of
 from nodewise.core.specs.run import RunSpec
 from nodewise.core.storage.files import read_lines
 from nodewise.core.storage.run_folder import RunFolder
@@ -71,7 +71,7 @@ def _curve(run: RunSpec, lines: Lines, objective: str) -> dict[int, float]:
 
 
 def _recent(lines: Lines, name: str, parts: int) -> float:
-    return (1 if maximises(name) else -1) * recent_mean(lines, name, parts)
+    return sign_of(name) * recent_mean(lines, name, parts)
 
 
 def recent_mean(lines: Lines, name: str, parts: int) -> float:

@@ -16,7 +16,7 @@ from optuna.exceptions import ExperimentalWarning
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from nodewise.analysis.study_records import INTERRUPTED, Point, Study, Trial, maximises
+from nodewise.analysis.study_records import INTERRUPTED, Point, Study, Trial, sign_of
 from nodewise.core.config.sections.studies import Range
 from nodewise.workflow.plan.sweep_space import SweepSpec, is_whole_number
 
@@ -112,13 +112,13 @@ def empty_study(
     return optuna.create_study(
         study_name=name,
         storage=storage,
-        directions=["maximize" if maximises(each) else "minimize" for each in study.objectives],
+        directions=["maximize" if sign_of(each) > 0 else "minimize" for each in study.objectives],
     )
 
 
 def rung_scores(study: Study, trial: Trial) -> list[float]:
     """In the objective's direction. With several objectives, Optuna takes no such scores."""
-    sign = 1 if maximises(study.objectives[0]) else -1
+    sign = sign_of(study.objectives[0])
     return [] if study.objectives[1:] else [sign * at.score for at in trial.standings]
 
 
