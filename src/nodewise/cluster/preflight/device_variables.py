@@ -6,7 +6,7 @@ from nodewise.cluster.accelerators import ACCELERATORS
 from nodewise.cluster.gpu_generation import AMPERE, BLACKWELL, HOPPER
 from nodewise.cluster.precision import fp8_refusal
 from nodewise.cluster.preflight.host_info import HostInfo
-from nodewise.cluster.preflight.hosts import format_hosts
+from nodewise.cluster.preflight.hosts import names_of
 from nodewise.core.config.schema import Config
 from nodewise.core.specs.tasks import DoctorTask, EvaluateTask, HarnessTask, Task, TrainTask
 
@@ -51,21 +51,18 @@ def device_variables(host: HostInfo, task: Task, accelerator: str, ranks: int) -
 
 def check_precision(hosts: Sequence[HostInfo], task: Task) -> None:
     config = _config(task)
-    old = [host.name for host in hosts if (host.compute_capability or HOPPER) < HOPPER]
+    old = [host for host in hosts if (host.compute_capability or HOPPER) < HOPPER]
     if old and config and config.train.precision == "fp8":
-        raise fp8_refusal(f"those on {format_hosts(old)} are older")
+        raise fp8_refusal(f"those on {names_of(old)} are older")
 
 
 def device_warnings(hosts: Sequence[HostInfo], task: Task, accelerator: str) -> Iterator[str]:
-    def names(some: Sequence[HostInfo]) -> str:
-        return format_hosts([host.name for host in some])
-
     config = _config(task)
     old = [host for host in hosts if (host.compute_capability or AMPERE) < AMPERE]
     if old and config and config.train.precision == "bf16":
         yield (
-            f"the GPUs on {names(old)} are older than Ampere, so bf16 is emulated there, slowly and"
-            " with more memory. train.precision: fp32 suits them, and starts the run afresh"
+            f"the GPUs on {names_of(old)} are older than Ampere, so bf16 is emulated there, slowly"
+            " and with more memory. train.precision: fp32 suits them, and starts the run afresh"
         )
     if unordered := [
         host
@@ -74,14 +71,14 @@ def device_warnings(hosts: Sequence[HostInfo], task: Task, accelerator: str) -> 
         and _wants_one_connection(host, task, accelerator)
     ]:
         yield (
-            f"{unordered[0].describe(_CONNECTIONS)} on {names(unordered)} keeps tensor parallel"
+            f"{unordered[0].describe(_CONNECTIONS)} on {names_of(unordered)} keeps tensor parallel"
             " traffic from overlapping with compute. Leave it unset, and it is 1"
         )
     expandable = [host for host in hosts if _EXPANDABLE in _allocator(host)]
     has_vllm = config and config.method.generates and _other_engine(task) == "verl"
     if expandable and accelerator != "cpu" and has_vllm:
         yield (
-            f"{_EXPANDABLE} is set for torch's allocator on {names(expandable)}, which crashes"
+            f"{_EXPANDABLE} is set for torch's allocator on {names_of(expandable)}, which crashes"
             " vLLM's all-reduce. Leave it unset"
         )
 

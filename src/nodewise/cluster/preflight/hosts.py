@@ -32,14 +32,18 @@ def check_hosts(hosts: Sequence[HostInfo], accelerator: str) -> list[str]:
         warnings.append(f"nodewise has never been run on {accelerator} hardware; check its results")
     if accelerator != "cpu" and (slow := [host for host in hosts if host.compiler_lacks]):
         warnings.append(
-            f"Triton lacks {slow[0].compiler_lacks} on"
-            f" {format_hosts([host.name for host in slow])}, so training there is slower"
+            f"Triton lacks {slow[0].compiler_lacks} on {names_of(slow)}, so training there is"
+            " slower"
         )
     return warnings
 
 
 def format_hosts(hosts: Sequence[str]) -> str:
     return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if hosts[4:] else "")
+
+
+def names_of(hosts: Sequence[HostInfo]) -> str:
+    return format_hosts([host.name for host in hosts])
 
 
 def _check_one(host: HostInfo, accelerator: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from nodewise.cluster.preflight.adapters import RdmaPort
 from nodewise.cluster.preflight.host_info import HostInfo
-from nodewise.cluster.preflight.hosts import format_hosts
+from nodewise.cluster.preflight.hosts import names_of
 from nodewise.cluster.preflight.network import matches
 from nodewise.errors import UserError
 
@@ -23,7 +23,7 @@ def rdma_variables(
         # Only a file, or a difference among the hosts, can be news to the user.
         switch = str(off[0].rdma_switch)
         if len(off) < len(hosts) or switch in off[0].setting_files:
-            warnings.append(f"{off[0].describe(switch)} is set on {_names(off)}, {_SOCKETS}")
+            warnings.append(f"{off[0].describe(switch)} is set on {names_of(off)}, {_SOCKETS}")
         return [{} if host.rdma_switch else {"NCCL_IB_DISABLE": "1"} for host in hosts], warnings
     is_infiniband = _common_link_layer(hosts)
     for host in hosts:
@@ -40,7 +40,7 @@ def rdma_variables(
 def _missing_plugin(hosts: Sequence[HostInfo]) -> Iterator[str]:
     if lacking := [host for host in hosts if host.plugin_fault]:
         yield (
-            f"NCCL cannot use the {lacking[0].fabric} network on {_names(lacking)} without the"
+            f"NCCL cannot use the {lacking[0].fabric} network on {names_of(lacking)} without the"
             f" aws-ofi-nccl plugin: {lacking[0].plugin_fault}. Load the plugin in cluster.setup"
         )
 
@@ -51,7 +51,7 @@ def _on_sockets(
     without = [host for host in hosts if not host.usable_ports]
     cause = "some hosts have only InfiniBand and others only RoCE"
     if without:
-        cause = f"no RDMA port is active on {_names(without)}"
+        cause = f"no RDMA port is active on {names_of(without)}"
         cause += " but for NVSwitch's own" if without[0].rdma else ""
     if bound := [host for host in hosts if host.settings.get("NCCL_NET", "").lower() == "ib"]:
         raise UserError(
@@ -116,7 +116,3 @@ def _total(ports: Sequence[RdmaPort]) -> float:
 
 def _as_list(ports: Sequence[RdmaPort]) -> str:
     return "=" + ",".join(f"{port.device}:{port.port}" for port in ports)
-
-
-def _names(hosts: Sequence[HostInfo]) -> str:
-    return format_hosts([host.name for host in hosts])
