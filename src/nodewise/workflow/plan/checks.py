@@ -33,6 +33,7 @@ from nodewise.models.quirks import FP32_ONLY
 from nodewise.models.resolve import has_chat_template
 from nodewise.workflow.plan.model_checks import check_models, verdict_for_images
 from nodewise.workflow.plan.origin import check_origin, origin_warnings
+from nodewise.workflow.plan.quality_checks import check_validations
 from nodewise.workflow.plan.stored_tokens import is_earlier_entry, token_warnings
 
 # The rest of a longer file is checked by the preprocessing job, before any device is asked for.
@@ -82,19 +83,8 @@ def _check_references(rewards: list[RewardSpec], data: DataSpec) -> None:
 def _check_best_can_be_told(run: RunSpec) -> None:
     config = run.config
     key = "train.export: best" if config.train.export == "best" else "train.early_stopping"
-    if not config.train.seeks_best:
-        return
-    if not run.validates:
-        raise UserError(f"{key} goes by validations, so data.valid_share cannot be 0.")
-    if not config.eval.every:
-        raise UserError(f"{key} goes by validations, so eval.every cannot be 0.")
-    if config.sampling and not config.rollouts:
-        raise UserError(
-            f"{key} goes by the loss on given answers, and this run learns on its own."
-            " Leave it out."
-        )
-    if config.method.generates and not config.eval_tokens:
-        raise UserError(f"{key} goes by the validation reward, so eval.max_new_tokens cannot be 0.")
+    if config.train.seeks_best:
+        check_validations(run, key)
 
 
 def _check_inputs_are_not_outputs(run: RunSpec) -> None:

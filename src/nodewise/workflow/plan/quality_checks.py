@@ -52,16 +52,21 @@ def check_variant(variant: RunSpec, run: RunSpec) -> None:
                 f"{model.source} is a result of the sweep `{config.name}`, which this one would"
                 " replace. Give the new sweep another name."
             )
-    if not config.sweep.prune:
-        return
-    if not variant.validates:
-        raise UserError("sweep.prune goes by validations, so data.valid_share cannot be 0.")
+    if config.sweep.prune:
+        check_validations(variant, "sweep.prune")
+
+
+def check_validations(run: RunSpec, key: str) -> None:
+    """Raises unless the run has validations that can rank its steps, as the setting `key` needs."""
+    config = run.config
+    if not run.validates:
+        raise UserError(f"{key} goes by validations, so data.valid_share cannot be 0.")
+    if not config.eval.every:
+        raise UserError(f"{key} goes by validations, so eval.every cannot be 0.")
     if config.sampling and not config.rollouts:
         raise UserError(
-            "sweep.prune goes by the loss on given answers, and this run learns on its own. Leave"
-            " it out."
+            f"{key} goes by the loss on given answers, and this run learns on its own."
+            " Leave it out."
         )
     if config.method.generates and not config.eval_tokens:
-        raise UserError(
-            "sweep.prune goes by the validation reward, so eval.max_new_tokens cannot be 0."
-        )
+        raise UserError(f"{key} goes by the validation reward, so eval.max_new_tokens cannot be 0.")
