@@ -15,7 +15,7 @@ from nodewise.core.storage.files import write_text
 from nodewise.errors import Diverged, UserError
 from nodewise.workflow import __main__
 from nodewise.workflow.jobs.job import Job
-from nodewise.workflow.submit.resume import load_config, plan_or_attach
+from nodewise.workflow.submit.resume import load_experiment, plan_or_attach, refuse_own_best
 from nodewise.workflow.sweeps import trial as trial_module
 from nodewise.workflow.sweeps.trial_store import TrialStore, close_abandoned_study
 from tests.support import runs
@@ -221,7 +221,8 @@ def test_a_trial_that_only_just_fits_on_uneven_samples_does_not_win(scripted, va
 def test_a_sweep_is_refused_the_best_yaml_that_it_would_replace(scripted, values):
     sweep(plan := scripted()[0]({"sweep.space": {"train.lr": [1e-3]}}))
     files = [runs.write_config(values["results_dir"] / "base.yaml", values), plan.folder.sweep.best]
-    assert load_config(files, [], {"train"}).train.lr == 1e-3
+    refuse_own_best(experiment := load_experiment(files, []), files, {"train"})
+    assert experiment.config.train.lr == 1e-3
     for overrides, goal in ((["parallel=auto"], "train"), ([], "sweep")):
         with pytest.raises(UserError, match="Use a copy of it"):
-            load_config(files, overrides, {goal})
+            refuse_own_best(load_experiment(files, overrides), files, {goal})

@@ -40,7 +40,7 @@ def on_its_first_backend(
         return checked(under(run.origin.identity) or run)
     for folder in [] if force else stored_runs(RunFolder(run.folder)):
         state = identity.read_state(folder)
-        if state and (found := under(state.identity)) and _carries_on(folder, state, found):
+        if state and (found := under(state.identity)) and carries_on_as_begun(folder, state, found):
             return checked(found)
     return run
 
@@ -58,12 +58,13 @@ def with_its_first_teacher(run: RunSpec, resolve: Callable[[Config], RunSpec]) -
                 found = resolve(
                     with_values(run.config, {"distill.teacher_backend": "transformers"})
                 )
-        if _carries_on(folder, state, found):
+        if carries_on_as_begun(folder, state, found):
             return found
     return run
 
 
-def _carries_on(folder: RunFolder, state: identity.RunState, run: RunSpec) -> bool:
+def carries_on_as_begun(folder: RunFolder, state: identity.RunState, run: RunSpec) -> bool:
+    """Whether `run` is the stored one, if a precision of `auto` is taken as it began."""
     key, config = "train.precision", run.config
     begun = state.identity.get(key, KEYS[key].default)
     same = with_values(config, {key: begun} if config.value(key) == "auto" else {})

@@ -21,7 +21,7 @@ from nodewise.workflow.plan.inputs import KEYED_BY_CONTENT
 
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.decay_steps")
 # These have identities of their own.
-_AFTER_TRAINING = ("eval.", "sweep.")
+AFTER_TRAINING = ("eval.", "sweep.")
 
 RunStatus = Literal["running", "finished", "failed", "stopped"]
 
@@ -71,7 +71,7 @@ def training_identity(run: RunSpec) -> dict[str, Any]:
         key: to_jsonable_python(value)
         for key, value in changed_results(config).items()
         if key not in (*LENGTH_KEYS, *KEYED_BY_CONTENT)
-        and not key.startswith(_AFTER_TRAINING)
+        and not key.startswith(AFTER_TRAINING)
         and not config.is_idle(key)
     }
     if run.model.on_transformers:

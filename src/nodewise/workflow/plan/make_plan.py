@@ -31,7 +31,7 @@ from nodewise.data.shards.plan import Shard, lacking, shards_of
 from nodewise.data.shards.spans import LINKS
 from nodewise.engines.registry import check_layout
 from nodewise.errors import NodewiseError, UserError
-from nodewise.models.checkpoints.folders import ASSETS, OWN_NAMES, TRACKER, last_whole_step
+from nodewise.models.checkpoints.folders import ASSETS, OWN_NAMES, TRACKER
 from nodewise.models.costs import offloaded_bytes, summed_costs
 from nodewise.models.lora_costs import trained_weights, tuning_of
 from nodewise.models.resolve import resolve_architecture
@@ -39,9 +39,13 @@ from nodewise.models.valid_layouts import layout_of
 from nodewise.workflow.plan import identity, lm_eval_plan, stored_tokens
 from nodewise.workflow.plan.checks import check_inputs
 from nodewise.workflow.plan.code_snapshot import describe_code
-from nodewise.workflow.plan.first_backend import on_its_first_backend, with_its_first_teacher
+from nodewise.workflow.plan.first_backend import (
+    carries_on_as_begun,
+    on_its_first_backend,
+    with_its_first_teacher,
+)
 from nodewise.workflow.plan.inputs import resolve_inputs
-from nodewise.workflow.plan.plan import READING, Plan
+from nodewise.workflow.plan.plan import READING, Plan, needs_sweep
 from nodewise.workflow.plan.resumption import stored_runs
 from nodewise.workflow.plan.scaling_points import at_largest, plan_scale
 from nodewise.workflow.plan.sweep_space import SweepSpec, check_space_keys, plan_sweep
@@ -97,7 +101,7 @@ def make_plan(
         _discard_if_damaged(harness.tasks.entry)
 
     chooses = "train" in goals and config.parallel.auto
-    sweep = plan_sweep(run, whole_inputs) if "sweep" in goals or chooses else None
+    sweep = plan_sweep(run, whole_inputs) if needs_sweep(config, goals) else None
     sweep = sweep and stored_tokens.of_sweep(sweep, run)
     runs = [*(sweep.variants.values() if sweep else ()), *([run] if {*goals} - {"sweep"} else ())]
     for each in runs:
@@ -289,9 +293,7 @@ def _precision(run: RunSpec, cluster: Cluster, force: bool) -> str | None:
     for folder in [] if force else stored_runs(RunFolder(run.folder)):
         if state := identity.read_state(folder):
             begun = str(state.identity["train.precision"])
-            config = with_values(run.config, {"train.precision": begun})
-            done = last_whole_step(folder.checkpoints)
-            if identity.carries_on(state, run.model_copy(update={"config": config}), done):
+            if carries_on_as_begun(folder, state, run):
                 return begun
     # A study that began in bf16 on an old GPU goes on so too.
     own = RunFolder(run.folder)

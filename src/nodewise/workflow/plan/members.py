@@ -19,6 +19,7 @@ from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 from nodewise.engines.base import given_in
 from nodewise.engines.registry import ENGINES
 from nodewise.errors import UserError
+from nodewise.workflow.plan.identity import AFTER_TRAINING
 
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
 
@@ -133,14 +134,14 @@ def _lineage(run: StageRun, parent: str | None) -> str:
     results = {
         key: value
         for key, value in changed_results(config).items()
-        if not config.is_idle(key) and not key.startswith(("sweep.", "eval."))
+        if not config.is_idle(key) and not key.startswith(AFTER_TRAINING)
     }
     # Variants that differ only in their layout or their evaluation are runs of their own.
     others = {
         key: value
         for key, value in run.point.items()
         for own in [key.split(".", 2)[-1] if key.startswith("stages.") else key]
-        if own not in KEYS or effect_of(own) != "result" or own.startswith(("sweep.", "eval."))
+        if own not in KEYS or effect_of(own) != "result" or own.startswith(AFTER_TRAINING)
     }
     return fingerprint(to_jsonable_python([results, others, parent]))
 

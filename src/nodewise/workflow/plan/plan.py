@@ -34,6 +34,12 @@ PLAN_FILE = "plan.json"
 SERVES = {"trials": "sweep", "shards": "preprocess"}
 # The CPU jobs that keep their work file by file, and so can be requeued.
 READING = ("digest", "shards", "preprocess")
+CPU_JOBS = (*READING, "convert")
+
+
+def needs_sweep(config: Config, goals: Collection[str]) -> bool:
+    """Under `parallel: auto`, training takes one to choose its layout."""
+    return "sweep" in goals or ("train" in goals and config.parallel.auto)
 
 
 def most_trial_jobs(settings: Sweep, on_slurm: bool) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from nodewise.core.config.experiment import FROM_THE_EXPORT
 from nodewise.core.storage.cache import fingerprint
 from nodewise.workflow.plan.members import Member
-from nodewise.workflow.plan.plan import PREPARING, SERVES, Plan, most_trial_jobs
+from nodewise.workflow.plan.plan import PREPARING, SERVES, Plan, most_trial_jobs, needs_sweep
 
 
 @dataclass(eq=False)
@@ -108,7 +108,7 @@ class Graph:
     def _add_late(self, run: Run) -> None:
         """Its outputs are new with each command, so that all its jobs are run."""
         config, markers = run.member.stand_in, run.member.folder.markers
-        sweeps = "sweep" in run.goals or ("train" in run.goals and config.parallel.auto)
+        sweeps = needs_sweep(config, run.goals)
         model = [config.value(key) for key in FROM_THE_EXPORT]
         # Runs with different parents share no job, so that a parent that fails holds up no other.
         common: list[object] = [run.parent and run.parent.member.name, model, config.train.engine]

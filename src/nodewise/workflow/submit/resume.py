@@ -14,7 +14,7 @@ from nodewise.core.storage.run_folder import ExperimentFolder, RunFolder
 from nodewise.errors import UserError
 from nodewise.workflow.plan.code_snapshot import DEMO_CONFIG
 from nodewise.workflow.plan.make_plan import make_plan
-from nodewise.workflow.plan.plan import Plan
+from nodewise.workflow.plan.plan import Plan, needs_sweep
 from nodewise.workflow.submit.attach import attach
 from nodewise.workflow.submit.worker_node import run_worker_node
 from nodewise.workflow.sweeps.trial_store import has_points_to_retry, revisit_finished_sweep
@@ -28,19 +28,15 @@ def load_experiment(
     return experiment.with_configs(lambda config: _where_it_lies(config, files))
 
 
-def load_config(
-    files: Sequence[Path], overrides: Sequence[str], goals: Collection[str] = ()
-) -> Config:
+def load_config(files: Sequence[Path], overrides: Sequence[str]) -> Config:
     """Of an experiment, it gives the first run's, with the experiment's name."""
-    refuse_own_best(experiment := load_experiment(files, overrides), files, goals)
-    return experiment.config
+    return load_experiment(files, overrides).config
 
 
 def refuse_own_best(experiment: Experiment, files: Sequence[Path], goals: Collection[str]) -> None:
     config = experiment.config
     best = RunFolder(config.results_dir / config.name).sweep.best
-    sweeps = "sweep" in goals or ("train" in goals and config.parallel.auto)
-    if sweeps and best.resolve() in [file.resolve() for file in files]:
+    if needs_sweep(config, goals) and best.resolve() in [file.resolve() for file in files]:
         raise UserError(
             f"{best} is among the configs, but this command's sweep would replace it, and the same"
             " command would then mean another run. Use a copy of it, or another name."

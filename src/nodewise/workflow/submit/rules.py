@@ -21,7 +21,7 @@ from nodewise.workflow.jobs.export_manifest import as_the_job_saw_it, describe_e
 from nodewise.workflow.plan import late_plan
 from nodewise.workflow.plan.code_snapshot import Code
 from nodewise.workflow.plan.members import members_of
-from nodewise.workflow.plan.plan import PLAN_FILE, READING, SERVES, STAGES, Plan
+from nodewise.workflow.plan.plan import CPU_JOBS, PLAN_FILE, SERVES, STAGES, Plan
 from nodewise.workflow.submit import freezing, snakemake_api, summary
 from nodewise.workflow.submit.controller import Controller
 from nodewise.workflow.submit.graph import job_name
@@ -223,7 +223,7 @@ class Rules:
             return None
         if SERVES.get(rule, rule) in plan.idle or (rule == "sweep" and plan.trial_jobs):
             return idle_resources(plan.resources["preprocess"])
-        return plan.resources[rule] | ({} if rule in (*READING, "convert") else {_RUNS: 1})
+        return plan.resources[rule] | ({} if rule in CPU_JOBS else {_RUNS: 1})
 
     def _plan(self, name: str) -> Plan | None:
         if name in self._frozen:

@@ -15,9 +15,7 @@ from typing import Any
 from nodewise.cluster.slurm import commands
 from nodewise.cluster.slurm.trial import try_request
 from nodewise.errors import UserError, exit_on_error
-from nodewise.workflow.plan.plan import READING
-
-_CPU_RULES = (*READING, "convert")
+from nodewise.workflow.plan.plan import CPU_JOBS
 
 
 def sbatch_command(resources: Mapping[str, Any], settings: Any = None) -> str:
@@ -81,7 +79,7 @@ def _is_answered(rule: str, command: str) -> bool:
     verdict, words = try_request(command)
     shown = shlex.join(["sbatch", *shlex.split(command.partition("--comment trial")[2])])
     if verdict == "refused":
-        keys = "cpu_mem and cpu_sbatch_args" if rule in _CPU_RULES else "mem, gres and sbatch_args"
+        keys = "cpu_mem and cpu_sbatch_args" if rule in CPU_JOBS else "mem, gres and sbatch_args"
         raise UserError(
             f"Slurm would refuse the {rule} job: {words}.\nIt was tried with: {shown}\nNothing was"
             f" submitted. See account, qos, {keys} under cluster; or let `nodewise init --site`"
