@@ -4,11 +4,14 @@ import pytest
 import torch
 from pytest import approx
 
-from nodewise.data.samples import Samples
 from nodewise.trainer.kernels import gated_products
-from nodewise.trainer.methods.supervised import likelihood_loss
-from nodewise.trainer.trainer import Trainer
-from tests.support import reference, runs, tiny
+from tests.support import runs, tiny
+from tests.support.gpu_training import (
+    gpu_reference,
+    relative_error,
+    step_without_waiting,
+    window_rows,
+)
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 from tests.trainer.kernels.cases import compare_all
@@ -30,17 +33,9 @@ def test_fused_kernels_match_plain_torch(dtype):
     on_ranks(1, _compare_kernels, dtype, accelerator="cuda")
 
 
-def _transformers(config, dtype, rows, device):
-    return reference.train(config, rows, dtype, device)._replace(model=None)
-
-
-def _reference(values, dtype, rows=None):
-    return on_ranks(1, _transformers, runs.config_of(values), dtype, rows, accelerator="cuda")[0]
-
-
 def test_fp32_matches_transformers(on_gpu, wider):
     on_gpu |= {"train.precision": "fp32", "model.path": wider["qwen3"]}
-    expected, folder = _reference(on_gpu, torch.float32), runs.train(on_gpu)
+    expected, folder = gpu_reference(on_gpu, torch.float32), runs.train(on_gpu)
     assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-4)
     assert runs.column(folder, "train/grad_norm") == approx(expected.norms, rel=1e-4)
 
@@ -57,37 +52,21 @@ def test_with_cuda_graphs_every_adapter_gets_the_gradient_that_it_gets_without(o
         assert 0 < eager[name].norm() > 10 * (replayed[name] - eager[name]).norm(), name
 
 
-def _relative_error(found, exact):
-    squares = sum((found[name] - exact[name]).square().sum() for name in exact)
-    return (squares / sum(gradient.square().sum() for gradient in exact.values())).sqrt().item()
-
-
 @pytest.mark.parametrize("case", ["one rank", *LAYOUTS])
 def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(case, on_gpu):
     on_gpu |= LAYOUTS.get(case, {})
-    exact, theirs = _reference(on_gpu, torch.float32), _reference(on_gpu, torch.bfloat16)
+    exact, theirs = gpu_reference(on_gpu, torch.float32), gpu_reference(on_gpu, torch.bfloat16)
     gradients = runs.first_gradients(on_gpu | {"name": "gradients"})
     folder = runs.train(on_gpu | {"train.save_every": 4, "eval.every": 5}, evaluate=True)
 
     losses = torch.tensor([runs.column(folder, "train/loss"), theirs.losses])
     loss_errors = (losses - torch.tensor(exact.losses)).abs().amax(dim=1).tolist()
-    errors = [
-        _relative_error(g, exact.first_gradients) for g in (gradients, theirs.first_gradients)
-    ]
+    errors = [relative_error(g, exact.first_gradients) for g in (gradients, theirs.first_gradients)]
     print(f"\n{case}: ours and theirs, gradient errors {errors}, loss errors {loss_errors}")
     assert errors[0] < 1.1 * errors[1]
     # Small updates vanish when weights are rounded to bf16, so both trail fp32, and by as much.
     assert loss_errors[0] < 1.1 * loss_errors[1]
     assert losses[0].tolist() == approx(theirs.losses, rel=2**-8)
-
-
-def _windows(values):
-    """Pretraining's samples, as the reference's rows."""
-    windows = Samples(runs.prepare(values).train_data.entry)
-    return [
-        2 * ([*w.inputs.tolist(), int(w.targets[-1])],)
-        for w in map(windows.__getitem__, range(len(windows)))
-    ]
 
 
 def test_long_even_sequences_which_take_cudnn_and_the_fused_mlp_are_as_near(
@@ -97,10 +76,10 @@ def test_long_even_sequences_which_take_cudnn_and_the_fused_mlp_are_as_near(
     sizes = {"hidden_size": 256, "intermediate_size": 8200, "head_dim": 64}
     on_gpu["model.path"] = tiny.model(tmp_path / "wide", "qwen2", torch.bfloat16, **sizes)
     on_gpu |= long_rows
-    rows = _windows(on_gpu)
-    exact, theirs = (_reference(on_gpu, t, rows) for t in (torch.float32, torch.bfloat16))
+    rows = window_rows(on_gpu)
+    exact, theirs = (gpu_reference(on_gpu, t, rows) for t in (torch.float32, torch.bfloat16))
     errors = [
-        _relative_error(found, exact.first_gradients)
+        relative_error(found, exact.first_gradients)
         for found in (runs.first_gradients(on_gpu | {"name": "first"}), theirs.first_gradients)
     ]
     print(f"\nours and theirs, gradient errors {errors}")
@@ -134,21 +113,9 @@ def test_replayed_layers_give_the_gradients_and_losses_of_launched_ones(keys, on
         assert (replayed[key] - launched[key]).norm() < 0.05 * launched[key].norm(), key
 
 
-def _step_without_waiting(run, device):
-    model = runs.load_model(run, device)
-    trainer, samples = Trainer(model, run.config, 10), Samples(run.train_data.entry)
-    # Graphs are recorded in the second step, and that does wait.
-    for mode in ("default", "default", "error"):
-        batch = trainer.batch([samples[number] for number in range(8)])
-        torch.cuda.set_sync_debug_mode(mode)
-        packs = [pack.to(device) for pack in batch.packs]
-        trainer.update(packs, likelihood_loss(packs, batch.targets))
-    torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.parametrize(
     "keys", [layout(), layout(2, 2, 2, parallel__interleave=2), layout(context=2)], ids=str
 )
 def test_the_host_never_waits_inside_a_step(keys, on_gpu):
     run = runs.prepare(on_gpu | keys)
-    on_ranks(keys["cluster.devices_per_node"], _step_without_waiting, run, accelerator="cuda")
+    on_ranks(keys["cluster.devices_per_node"], step_without_waiting, run, accelerator="cuda")

@@ -7,8 +7,8 @@ from pytest import approx
 from nodewise.core.storage.run_folder import RunFolder
 from tests.support import any_model, reference, runs, tiny
 from tests.support.commands import nodewise
+from tests.support.distill import ON_POLICY, loss_and_reference
 from tests.support.runs import layout
-from tests.trainer.methods.distill.test_runs import ON_POLICY, _expected
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def distilling(on_gpu, wider):
 @pytest.mark.parametrize("keys", [layout(), layout(2, distill__beta=0.4)], ids=str)
 def test_it_matches_plain_torch_in_either_precision(keys, distilling):
     distilling |= keys
-    loss, expected = _expected(distilling)
+    loss, expected = loss_and_reference(distilling)
     exact, rounded = runs.train_each(
         [distilling | {"name": own, "train.precision": own} for own in ("fp32", "bf16")]
     )

@@ -4,8 +4,8 @@ import pytest
 import torch
 from pytest import approx
 
-from tests.gpu.test_cuda import _reference, _relative_error, _step_without_waiting
 from tests.support import grpo, runs, tiny
+from tests.support.gpu_training import gpu_reference, relative_error, step_without_waiting
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 from tests.trainer.kernels.cases import compare_experts
@@ -38,7 +38,7 @@ def test_the_experts_kernels_match_plain_torch():
 
 def test_in_fp32_one_rank_matches_transformers_and_two_match_one(on_gpu):
     on_gpu |= {"train.precision": "fp32", "train.steps": 4}
-    expected = _reference(on_gpu, torch.float32)
+    expected = gpu_reference(on_gpu, torch.float32)
     for name, keys in {"one": {}, "two": EP_2}.items():
         folder = runs.train(on_gpu | keys | {"name": name, "eval.every": 4})
         assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-4)
@@ -48,14 +48,16 @@ def test_in_fp32_one_rank_matches_transformers_and_two_match_one(on_gpu):
 def test_bf16_gradients_are_as_near_to_fp32_as_transformers_own(on_gpu):
     """Rounding flips some tokens' experts on either side, hence the wide margin."""
     on_gpu |= {"train.steps": 1, "train.warmup_steps": 0}
-    exact, theirs = (_reference(on_gpu, t).first_gradients for t in (torch.float32, torch.bfloat16))
+    exact, theirs = (
+        gpu_reference(on_gpu, t).first_gradients for t in (torch.float32, torch.bfloat16)
+    )
     ours = runs.first_gradients(on_gpu)
     for name in (name for name in exact if name.endswith("gate_up_proj")):
         stem, experts = name.removesuffix("gate_up_proj"), range(len(exact[name]))
         for fused, parts in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
             each = [torch.cat([ours[f"{stem}{n}.{x}_proj.weight"] for x in parts]) for n in experts]
             ours[stem + fused] = torch.stack(each)
-    errors = [_relative_error(own, exact) for own in (ours, theirs)]
+    errors = [relative_error(own, exact) for own in (ours, theirs)]
     print(f"\nours and theirs, gradient errors {errors}")
     assert errors[0] < 2 * errors[1]
 
@@ -70,7 +72,7 @@ def test_two_ranks_give_one_ranks_losses_and_one_rank_resumes_them(on_gpu):
 
 
 def test_without_expert_parallel_the_host_never_waits_inside_a_step(on_gpu):
-    on_ranks(1, _step_without_waiting, runs.prepare(on_gpu | BALANCED), accelerator="cuda")
+    on_ranks(1, step_without_waiting, runs.prepare(on_gpu | BALANCED), accelerator="cuda")
 
 
 @pytest.mark.parametrize("keys", [layout(), EP_2], ids=["from graphs", "EP 2"])

@@ -8,10 +8,10 @@ from nodewise.cluster.gpu_generation import HOPPER, local_capability
 from nodewise.trainer.kernels.choose import fused_kernels
 from nodewise.trainer.model.megatron.fp8_linear import _times
 from tests.support import dpo, fp8, grpo, lora, runs
+from tests.support.fp8_linears import linears_against_the_definition
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 from tests.trainer.kernels.fp8_cases import compare_fp8
-from tests.trainer.test_fp8 import linears_against_the_definition
 
 
 @pytest.fixture

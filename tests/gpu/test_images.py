@@ -4,7 +4,15 @@ import pytest
 from pytest import approx
 
 from tests.support import reference, runs, tiny, tiny_vlms
-from tests.trainer.test_images import REWARD, ROWS, labelled, load, mean_loss
+from tests.support.image_training import (
+    REWARD,
+    ROWS,
+    grpo_values,
+    labelled,
+    load,
+    mean_loss,
+    sft_values,
+)
 
 
 @pytest.mark.parametrize("family", tiny_vlms.FAMILIES)
@@ -15,12 +23,9 @@ def test_sft_follows_transformers_and_the_sampler_the_update(
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny_vlms.chats(tmp_path, ROWS))
     (reward := tmp_path / "reward.py").write_text(REWARD)
-    values |= {"model.path": tiny_vlm(family), "data.train": data, "data.valid": data}
-    values |= {"train.steps": 3, "train.warmup_steps": 0, "train.adam_eps": 1e-5}
-    values |= {"train.global_batch_size": ROWS, "train.micro_batch_size": 3}
-    values |= {"cluster.accelerator": "cuda"}
-    sampling = {"train.method": "grpo", "grpo.rewards": f"{reward}:letters", "train.steps": 2}
-    sampling |= {"grpo.group_size": 3, "grpo.max_new_tokens": 8, "grpo.temperature": 1.0}
+    values |= sft_values(tiny_vlm(family), data)
+    values |= {"train.micro_batch_size": 3, "cluster.accelerator": "cuda"}
+    sampling = grpo_values(reward) | {"train.steps": 2}
     cases = {"exact": {"train.precision": "fp32"}, "rounded": {}, "grpo": sampling}
     exact, rounded, sampled = runs.train_each(
         [values | keys | {"name": name} for name, keys in cases.items()]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from pytest import approx
 
-from tests.gpu.test_cuda import _reference, _relative_error, _windows
 from tests.support import grpo, runs, tiny
+from tests.support.gpu_training import gpu_reference, relative_error, window_rows
 from tests.support.runs import layout
 
 
@@ -21,15 +21,15 @@ def on_gpu(on_gpu, tmp_path):
 
 def test_in_fp32_two_ranks_match_transformers(on_gpu):
     on_gpu |= layout(2) | {"train.precision": "fp32", "train.steps": 4}
-    expected, folder = _reference(on_gpu, torch.float32), runs.train(on_gpu)
+    expected, folder = gpu_reference(on_gpu, torch.float32), runs.train(on_gpu)
     assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-4)
     assert runs.column(folder, "train/grad_norm") == approx(expected.norms, rel=1e-4)
 
 
 def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(on_gpu):
-    exact, theirs = (_reference(on_gpu, dtype) for dtype in (torch.float32, torch.bfloat16))
+    exact, theirs = (gpu_reference(on_gpu, dtype) for dtype in (torch.float32, torch.bfloat16))
     errors = [
-        _relative_error(found, exact.first_gradients)
+        relative_error(found, exact.first_gradients)
         for found in (runs.first_gradients(on_gpu | {"name": "first"}), theirs.first_gradients)
     ]
     print(f"\nours and theirs, gradient errors {errors}")
@@ -41,6 +41,6 @@ def test_long_rows_follow_transformers_and_the_sampler_the_update(on_gpu, long_r
     sampling = grpo.tiny_task(tmp_path) | {"train.steps": 3, "grpo.max_new_tokens": 24}
     long = on_gpu | long_rows
     found, sampled = runs.train_each([long, on_gpu | sampling | {"name": "grpo"}])
-    theirs = _reference(long, torch.bfloat16, _windows(long))
+    theirs = gpu_reference(long, torch.bfloat16, window_rows(long))
     assert runs.column(found, "train/grad_norm") == approx(theirs.norms, rel=0.02)
     assert max(runs.column(sampled, "rollout/logprob_gap")) < 0.05

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.trainer.test_layout_check import doctor_of_layouts
+from tests.support.layout_check import doctor_of_layouts
 
 
 @pytest.mark.parametrize(("ranks", "layouts"), [(2, 5), (4, 13)])

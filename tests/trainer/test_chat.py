@@ -5,8 +5,6 @@ import shutil
 import sys
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from nodewise.cli import chat
@@ -16,25 +14,13 @@ from nodewise.core.config.loader import to_yaml
 from nodewise.data.samples import Samples
 from nodewise.trainer.conversation import Conversation, Prompting
 from tests.support import runs, tiny
+from tests.support.chat import greedy_answer, printed
 
 TEMPLATE = tiny.TEMPLATE.replace("{{ bos_token }}", "{{ bos_token }}{{ mood }}")
 
 
 def _chat(*words, **options):
     return CliRunner().invoke(app, ["chat", *map(str, words), "--max-new-tokens", "12"], **options)
-
-
-def _greedy(folder, ids, stops=(257, 259)):
-    model, own = AutoModelForCausalLM.from_pretrained(folder), []
-    while len(own) < 12:
-        if (token := int(model(torch.tensor([ids + own])).logits[0, -1].argmax())) in stops:
-            break
-        own.append(token)
-    return own
-
-
-def _printed(ids):
-    return visible(tiny.tokenizer().backend_tokenizer.decode(ids, skip_special_tokens=False)) + "\n"
 
 
 def _changed(source, target, file="config.json", **keys):
@@ -58,7 +44,7 @@ def test_a_run_is_asked_with_the_very_ids_that_it_trained_on(backend, values, tm
     ids = Samples.of(run.valid_data).questions(1)[0].prompt
     assert "calm<|turn|>system\nBe brief." in tiny.tokenizer().decode(ids)
 
-    expected = _printed(_greedy(folder.export, ids))
+    expected = printed(greedy_answer(folder.export, ids))
     assert _chat(folder.root, "--prompt", "why").stdout == expected
     assert _chat(folder.export, input="why\n").stdout == expected
     assert _chat(folder.root, "--prompt", "why", "--system", "").stdout != expected
@@ -69,14 +55,14 @@ def test_it_streams_remembers_and_stops_whatever_the_generation_config_says(tiny
     ids = tiny.tokenizer().apply_chat_template(
         [{"role": "user", "content": "hi"}], add_generation_prompt=True, return_dict=False
     )
-    whole = _greedy(source, ids)
+    whole = greedy_answer(source, ids)
     stop = next(token for token in reversed(whole) if whole.index(token) > 2)
     keys = {"eos_token_id": stop, "repetition_penalty": 5.0, "suppress_tokens": whole[:1]}
     folder = _changed(source, tmp_path / "m", "generation_config.json", **keys)
     conversation, pieces = Conversation(folder, Prompting(), "cpu"), []
 
     assert conversation.answer("hi", pieces.append, 12, 0)
-    assert visible("".join(pieces)) + "\n" == _printed(whole[: whole.index(stop)])
+    assert visible("".join(pieces)) + "\n" == printed(whole[: whole.index(stop)])
     assert len(pieces) > 1
     assert conversation.prompt_ids("more")[: len(ids)] == ids
     conversation.forget()
@@ -103,11 +89,11 @@ def test_in_a_terminal_it_remembers_until_cleared_and_joins_lines(tiny_model, mo
             {"role": role, "content": text} for role, text in zip(roles, turns, strict=False)
         ]
         keys = {"add_generation_prompt": True, "return_dict": False}
-        return _greedy(source, tiny.tokenizer().apply_chat_template(messages, **keys))
+        return greedy_answer(source, tiny.tokenizer().apply_chat_template(messages, **keys))
 
     first = reply("a\nb")
     second = reply("a\nb", tiny.tokenizer().decode(first), "c")
-    assert capsys.readouterr().out == "".join(map(_printed, (first, second, first))) + "\n"
+    assert capsys.readouterr().out == "".join(map(printed, (first, second, first))) + "\n"
 
 
 def test_no_code_of_a_models_is_run_and_no_kernel_fetched(tiny_model, tmp_path):

@@ -1,10 +1,7 @@
 """`train.precision: fp8`. A CPU stands in for cuBLAS's product, and all else is as on a GPU."""
 
-import itertools
-
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from pytest import approx
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,6 +12,7 @@ from nodewise.trainer.layout_check import check_layouts
 from nodewise.trainer.packing import pack_prompts
 from nodewise.workflow.plan import make_plan
 from tests.support import dpo, fp8, grpo, lora, needs, reference, runs, tiny
+from tests.support.fp8_linears import linears_against_the_definition
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 
@@ -51,49 +49,6 @@ def test_so_is_a_sweep_that_would_try_it(values):
     config = runs.config_of(values | {"sweep.space": {"train.precision": ["bf16", "fp8"]}})
     with pytest.raises(UserError, match="Hopper"):
         make_plan.make_plan(config, {"sweep"}, on_slurm=False)
-
-
-def linears_against_the_definition(cases, device):
-    """Each kind of layer, given its share of one matrix, must give its share of the results."""
-    rank, world = dist.get_rank(), dist.get_world_size()
-    for run in cases:
-        model = runs.load_model(run, device)
-        attention = model.chunks[0].decoder.layers[0].self_attention
-        linears = enumerate((attention.linear_qkv, attention.linear_proj))
-        for (axis, linear), count in itertools.product(linears, (40, 264)):
-            torch.manual_seed(0)
-            outputs, inputs = linear.output_size, linear.input_size
-            # Tokens differ in size, and their number is no multiple of 16.
-            x, d_out = (
-                torch.randn(count, 1, n) * 2.0 ** torch.randint(-3, 3, (count, 1, 1))
-                for n in (inputs, outputs)
-            )
-            given = [x, torch.randn(outputs, inputs), torch.randn(outputs)][: 3 - axis]
-            given, d_out = [a.bfloat16().float().requires_grad_() for a in given], d_out.bfloat16()
-            out = fp8.linear(*given)
-            expected = [out, *torch.autograd.grad(out, given, d_out.float())]
-            tokens = 0 if linear.sequence_parallel else None
-            splits = [tokens, 2, 1] if axis else [2, tokens, 0, 0]
-
-            def own(tensors, splits=splits):
-                pairs = zip(tensors, splits, strict=True)
-                return [(a if n is None else a.chunk(world, n)[rank]).detach() for a, n in pairs]
-
-            d_out, x, *weights = (a.to(device, torch.bfloat16) for a in own([d_out, *given]))
-            for weight, value in zip(linear.parameters(), weights, strict=True):
-                weight.data, weight.main_grad = value, torch.ones_like(value, dtype=torch.float32)
-            linear.zero_grad()
-            model.weights_changed()
-            (out := linear(x.requires_grad_())[0]).backward(d_out)
-            found = [
-                out,
-                x.grad,
-                linear.weight.main_grad - 1,
-                *([] if axis else [linear.bias.grad]),
-            ]
-            for ours, theirs in zip(found, own(expected), strict=True):
-                # Up to two roundings to bf16. Without FP8 it would be off by 4%.
-                assert (ours.cpu() - theirs).norm() < 2**-8 * theirs.norm()
 
 
 def test_the_three_products_are_those_of_the_rounded_operands(in_fp8):

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from pytest import approx
-from transformers import AutoModelForImageTextToText
 
 from nodewise.core.config import loader
 from nodewise.core.specs.verdict import FILE, read_verdict
@@ -31,14 +30,19 @@ from nodewise.trainer.rollout.scheduler import Scheduler
 from nodewise.workflow.plan.inputs import resolve_inputs
 from nodewise.workflow.plan.model_checks import check_models
 from tests.support import corpus, reference, runs, tiny, tiny_vlms
+from tests.support.image_training import (
+    REWARD,
+    ROWS,
+    grpo_values,
+    labelled,
+    load,
+    mean_loss,
+    own_inputs,
+    sft_values,
+)
 from tests.support.needs import CHECKOUT
 from tests.support.runs import layout
 from tests.support.tiny_vlms import FAMILIES, PLACEHOLDER
-
-ROWS = 6
-REWARD = (
-    "def letters(completions, **_):\n    return [sum(map(str.isalpha, c)) for c in completions]"
-)
 
 
 @pytest.fixture(scope="module")
@@ -56,38 +60,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture
 def values_for(values, data, tiny_vlm):
-    own = {"data.train": data, "data.valid": data, "train.steps": 3, "train.warmup_steps": 0}
-    own |= {"train.global_batch_size": ROWS, "train.adam_eps": 1e-5}
-    return lambda family, **keys: values | own | {"model.path": tiny_vlm(family)} | layout(**keys)
-
-
-def load(folder):
-    return AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
-
-
-def own_inputs(values, prompt=False):
-    folder, data = values["model.path"], values["data.train"]
-    processor = ImageProcessor(folder, load_tokenizer(folder)).own
-    return [tiny_vlms.own_inputs(processor, data.parent, row, prompt) for row in read_lines(data)]
-
-
-def labelled(values):
-    """Every answer is letters from the start of the alphabet, between a header and an end token."""
-    tokenizer, rows = load_tokenizer(values["model.path"]), own_inputs(values)
-    for inputs in rows:
-        ids = inputs["input_ids"][0].tolist()
-        inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
-        for at in range(len(ids)):
-            if tokenizer.decode(ids[:at]).endswith(("assistant\n", "model\n")):
-                end = ids.index(tokenizer.eos_token_id, at) + 1
-                inputs["labels"][0, at:end] = torch.tensor(ids[at:end])
-    return rows
-
-
-def mean_loss(model, rows):
-    counts = [(row["labels"] != -100).sum() for row in rows]
-    losses = [model(**row, use_cache=False).loss * n for row, n in zip(rows, counts, strict=True)]
-    return sum(losses) / sum(counts)
+    return lambda family, **keys: values | sft_values(tiny_vlm(family), data) | layout(**keys)
 
 
 def assert_first_gradients(folder, expected, scale):
@@ -212,11 +185,7 @@ def _run_and_keep_answers(task, device):
 
 def _grpo(values, monkeypatch, **options):
     monkeypatch.setattr(runs, "run_in_group", _run_and_keep_answers)
-    own = {
-        "train.method": "grpo",
-        "grpo.rewards": f"{values['data.train'].parent}/reward.py:letters",
-    }
-    own |= {"grpo.group_size": 3, "grpo.max_new_tokens": 8, "grpo.temperature": 1.0}
+    own = grpo_values(values["data.train"].parent / "reward.py")
     folder = runs.train(values | own, **options)
     return folder, pickle.loads((folder.root / "answers").read_bytes())
 

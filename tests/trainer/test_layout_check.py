@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import subprocess
 import sys
 
 import pytest
@@ -22,6 +21,7 @@ from nodewise.trainer.tiny_problem import layouts_to_check, tiny_model
 from nodewise.trainer.trainer import Trainer
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support import runs
+from tests.support.layout_check import doctor_of_layouts
 from tests.support.ranks import RanksFailed, on_ranks
 
 
@@ -92,15 +92,6 @@ def test_planted_faults_are_caught_at_their_layouts_and_no_other(tmp_path, monke
         "TP 2 x PP 1 x DP 1": "DIFFERS",
         "TP 1 x PP 1 x DP 1 x CP 2": "DIFFERS",
     }
-
-
-def doctor_of_layouts(folder, *options, env=None):
-    arguments = [sys.executable, "-m", "nodewise", "doctor", "--layouts", *options]
-    done = subprocess.run(
-        arguments, cwd=folder, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
-    print(done.stdout)
-    return done
 
 
 @pytest.mark.slow

@@ -2,26 +2,12 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from nodewise.trainer.methods.distill import loss as module
 from nodewise.trainer.methods.distill.loss import Divergence, Lesson
 from nodewise.trainer.model.head import Head
 from nodewise.trainer.model.transformers.own_head import OwnHead
-
-
-def divergence(student, teacher, beta, temperature=1.0):
-    """Of each row, from whole logits."""
-    shared = min(student.shape[-1], teacher.shape[-1])
-    q, p = (F.log_softmax(x[..., :shared] / temperature, dim=-1) for x in (student, teacher))
-
-    def kl(first, second):
-        return F.kl_div(second, first, reduction="none", log_target=True).sum(dim=-1)
-
-    if beta in (0, 1):
-        return kl(q, p) if beta else kl(p, q)
-    m = (beta * p.exp() + (1 - beta) * q.exp()).log()
-    return beta * kl(p, m) + (1 - beta) * kl(q, m)
+from tests.support.distill import divergence
 
 
 @pytest.mark.parametrize("tokens", [0, 300])

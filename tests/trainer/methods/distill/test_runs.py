@@ -10,39 +10,17 @@ from nodewise.data.sampler import Order
 from nodewise.data.samples import IGNORE, Samples
 from nodewise.trainer.methods.distill.answers import Answerer
 from tests.support import any_model, reference, runs, tiny
+from tests.support.distill import ON_POLICY, loss_against, loss_and_reference
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
-from tests.trainer.methods.distill.test_loss import divergence
 
 SHARDED = layout(data=2) | {"parallel.shard": "weights"}
-ON_POLICY = {"distill.on_policy": True, "distill.max_new_tokens": 6, "distill.temperature": 0.9}
 IN_CI, SLOW = [pytest.mark.slow, pytest.mark.ci], pytest.mark.slow
-
-
-def _loss_against(folder, beta, temperature):
-    teacher = any_model.load(folder)
-
-    def of_row(model, ids, labels):
-        with torch.no_grad():
-            theirs = teacher(input_ids=torch.tensor([ids[:-1]])).logits[0]
-        own = divergence(
-            model(input_ids=torch.tensor([ids[:-1]])).logits[0], theirs, beta, temperature
-        )
-        return own[torch.tensor(labels[1:]) != -100]
-
-    return lambda model, rows: torch.cat([of_row(model, *row) for row in rows]).mean()
-
-
-def _expected(values):
-    config = runs.config_of(values)
-    own = config.distill
-    loss = _loss_against(own.teacher, own.beta or 0, own.temperature)
-    return loss, reference.train(config, loss_of=loss, model=any_model.load(config.model.path))
 
 
 def _check(values):
     values |= {"eval.every": 4}
-    (loss, expected), folder = _expected(values), runs.train(values)
+    (loss, expected), folder = loss_and_reference(values), runs.train(values)
     assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-5)
     assert runs.column(folder, "train/grad_norm") == approx(expected.norms, abs=1e-4)
     valid, last = reference.read_labelled(values["data.valid"]), runs.read_lines(folder.metrics)[-1]
@@ -78,7 +56,7 @@ def test_the_first_gradients_match(keys, distilling, teacher, tiny_model):
     """Here the student has the larger vocabulary, and an untied head."""
     values = distilling | keys | {"model.path": teacher, "distill.teacher": tiny_model("llama")}
     values |= {"parallel.stage_layers": [3, 2]} if keys["parallel.pipeline"] > 1 else {}
-    expected = _expected(values | {"train.steps": 1})[1].first_gradients
+    expected = loss_and_reference(values | {"train.steps": 1})[1].first_gradients
     torch.testing.assert_close(runs.first_gradients(values), expected, atol=1e-6, rtol=1e-4)
 
 
@@ -97,7 +75,7 @@ def test_a_model_with_capped_logits_that_megatron_lacks(role, distilling, tmp_pa
 @pytest.mark.parametrize("keys", [layout(2), SHARDED], ids=str)
 def test_bf16_stays_near_fp32(keys, distilling):
     values = distilling | keys | {"train.precision": "bf16"}
-    expected, folder = _expected(values)[1], runs.train(values)
+    expected, folder = loss_and_reference(values)[1], runs.train(values)
     assert runs.column(folder, "train/loss") == approx(expected.losses, abs=0.02)
     assert runs.column(folder, "train/grad_norm") == approx(expected.norms, rel=0.05)
 
@@ -107,7 +85,9 @@ def test_bf16_stays_near_fp32(keys, distilling):
 def test_a_student_with_lora_starts_as_the_plain_one_and_learns(keys, distilling):
     values = distilling | keys | {"lora.rank": 4, "train.global_batch_size": 20, "train.lr": 1e-2}
     losses = runs.column(runs.train(values), "train/loss")
-    assert losses[0] == approx(_expected(values | {"train.steps": 1})[1].losses[0], abs=1e-5)
+    assert losses[0] == approx(
+        loss_and_reference(values | {"train.steps": 1})[1].losses[0], abs=1e-5
+    )
     assert losses[-1] < losses[0]
 
 
@@ -141,7 +121,7 @@ def test_on_policy_it_learns_on_its_own_answers_through_a_resume_at_another_layo
         answer = targets[targets != IGNORE].tolist()
         assert inputs.tolist() == question.prompt + answer[:-1]
         labelled.append((question.prompt + answer, [-100] * len(question.prompt) + answer))
-    loss = _loss_against(values["distill.teacher"], 1, 0.9)
+    loss = loss_against(values["distill.teacher"], 1, 0.9)
     expected = loss(any_model.load(values["model.path"]), labelled).item()
 
     whole = runs.train(values | {"name": "whole"}, evaluate=True)

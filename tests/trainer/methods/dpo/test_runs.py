@@ -228,7 +228,7 @@ def test_a_sweep_does_not_rank_betas_by_their_losses(values):
 def test_pairs_with_images_have_transformers_rewards(family, values, tiny_vlm, tmp_path):
     from nodewise.data.images.processor import ImageProcessor
     from nodewise.data.preprocessing.tokenizer import load_tokenizer
-    from tests.trainer.test_images import load
+    from tests.support.image_training import load
 
     rows = [row | {"rejected_response": "zyx"} for row in tiny_vlms.chats(tmp_path, 4)]
     path, model = tiny.write_rows(tmp_path / "seen.jsonl", rows), tiny_vlm(family)
