@@ -189,8 +189,8 @@ class Model(abc.ABC):
         return round_up(tokens, self.token_multiple * self.layout.context)
 
     @abc.abstractmethod
-    def kv_shapes(self, stage: int | None = None) -> dict[int, tuple[int, int]]:
-        """By layer: the KV heads that a rank of the stage, or this rank, has, and their size."""
+    def kv_shapes(self) -> dict[int, tuple[int, int]]:
+        """By layer: the KV heads that this rank has, and their size."""
 
     def step_flops(self, lengths: Sequence[int], targets: int) -> int:
         """The useful work of training on sequences of these lengths, over all ranks."""

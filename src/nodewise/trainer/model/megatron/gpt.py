@@ -208,8 +208,8 @@ class MegatronModel(Model):
         shape = (tokens // self.layout.sequence_shards, 1, self._architecture.hidden_size)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def kv_shapes(self, stage: int | None = None) -> dict[int, tuple[int, int]]:
-        numbers = self.layout.layers_of(self._stage if stage is None else stage)
+    def kv_shapes(self) -> dict[int, tuple[int, int]]:
+        numbers = self.layout.layers_of(self._stage)
         own = {number: layers_of(self._architecture)[number].attention for number in numbers}
         return {n: (a.kv_heads // self.layout.tensor, a.head_dim) for n, a in own.items()}
 

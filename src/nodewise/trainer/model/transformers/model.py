@@ -222,7 +222,7 @@ class TransformersModel(Model):
         assert self._passes.images
         return self._passes.images.position_shift(prompt, images)
 
-    def kv_shapes(self, stage: int | None = None) -> dict[int, tuple[int, int]]:
+    def kv_shapes(self) -> dict[int, tuple[int, int]]:
         return dict(enumerate(self._verdict.kv_shapes or ()))
 
 
