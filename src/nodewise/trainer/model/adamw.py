@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nodewise.core.config.sections.train import Train
+from nodewise.trainer.model.interface import OPTIMIZER_WAIT, Model
+from nodewise.trainer.timers import Clock
 
 # So many elements of an offloaded tensor are on the device at once.
 _PIECE = 2**25
@@ -66,13 +69,18 @@ class Update(NamedTuple):
                 weight.view(-1)[span].copy_(here.master)
 
 
-def summed_squares(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
-    squares = torch.zeros((), dtype=torch.float64, device=device)
+def gradient_norm(gradients: Sequence[Tensor], model: Model, clock: Clock) -> Tensor:
+    """Over all ranks. Each gives the gradients that no other counts."""
+    squares = torch.zeros((), dtype=torch.float64, device=model.device)
     if gradients:
         # On a CPU, an fp32 norm of a large tensor is off in the fourth digit.
         exact = torch.float64 if squares.is_cpu else torch.float32
         squares += torch.stack(torch._foreach_norm(list(gradients), 2, dtype=exact)).square().sum()
-    return squares
+    if model.layout.world > 1:
+        # Later stages finish their passes first, and idle here.
+        with clock.phase(OPTIMIZER_WAIT):
+            dist.all_reduce(squares)
+    return squares.sqrt().float()
 
 
 def clipping_scale(norm: Tensor, most: float) -> Tensor | None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -22,8 +21,8 @@ from torch import Tensor
 from nodewise.core.config.schema import Config
 from nodewise.core.config.sections.train import Train
 from nodewise.core.learning_rate import learning_rate
-from nodewise.trainer.model.adamw import clipping_scale, summed_squares
-from nodewise.trainer.model.interface import OPTIMIZER_WAIT, Model, Optimizer
+from nodewise.trainer.model.adamw import clipping_scale, gradient_norm
+from nodewise.trainer.model.interface import Model, Optimizer
 from nodewise.trainer.model.megatron import compat
 from nodewise.trainer.model.megatron.checkpoint import ShardedSnapshot, load_shards
 from nodewise.trainer.model.megatron.moe.balancing import Balancer
@@ -116,12 +115,7 @@ class DistributedAdamW(Optimizer):
     def step(self) -> Tensor:
         self._megatron.prepare_grads()
         gradients = [g for part in self._parts for g in part.get_grads_for_grad_norm()]
-        squares = summed_squares(gradients, self._model.device)
-        if self._model.layout.world > 1:
-            # Later stages finish their passes first, and idle here.
-            with self._clock.phase(OPTIMIZER_WAIT):
-                dist.all_reduce(squares)
-        norm = squares.sqrt().float()
+        norm = gradient_norm(gradients, self._model, self._clock)
         for part in self._parts:
             # The fused update divides gradients by this as it reads them.
             part.optimizer.grad_scale = clipping_scale(norm, self._clip)

@@ -13,9 +13,9 @@ from nodewise.cluster.agent import mailbox
 from nodewise.core.config.schema import Config
 from nodewise.core.learning_rate import learning_rate
 from nodewise.models.checkpoints.own_names import Rows, load_rows, save_rows
-from nodewise.trainer.model.adamw import State, Update, clipping_scale, summed_squares
+from nodewise.trainer.model.adamw import State, Update, clipping_scale, gradient_norm
 from nodewise.trainer.model.host_memory import HostMemory
-from nodewise.trainer.model.interface import OPTIMIZER_WAIT, Model, Optimizer, Snapshot
+from nodewise.trainer.model.interface import Model, Optimizer, Snapshot
 from nodewise.trainer.model.transformers.sharding import Sharding, local
 from nodewise.trainer.timers import Clock
 
@@ -61,11 +61,7 @@ class ShardedAdamW(Optimizer):
         }
         gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
         counted = [gradient for name, gradient in gradients.items() if sharding.owns(name)]
-        squares = summed_squares(counted, self._model.device)
-        if self._model.layout.world > 1:
-            with self._clock.phase(OPTIMIZER_WAIT):
-                dist.all_reduce(squares)
-        norm = squares.sqrt().float()
+        norm = gradient_norm(counted, self._model, self._clock)
         sharding.drop_gathered()
         scale = clipping_scale(norm, self._train.clip_grad)
         update = Update(self._train, self.lr, self._updates, scale)
