@@ -1,7 +1,6 @@
 """Evaluates the model that the ranks hold."""
 
 import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +12,7 @@ from nodewise.core.specs.run import RewardSpec, RunSpec
 from nodewise.core.storage.files import write_json, write_lines
 from nodewise.data.rewards.graders import references_in
 from nodewise.data.samples import Question, Samples
-from nodewise.trainer.evaluation.loss import loss_rows, validation_losses
+from nodewise.trainer.evaluation.loss import loss_rows, perplexity, validation_losses
 from nodewise.trainer.model.interface import Model
 from nodewise.trainer.rollout import statistics
 from nodewise.trainer.rollout.build import collecting, generator_for
@@ -48,7 +47,7 @@ def evaluate(model: Model, run: RunSpec) -> Evaluation:
     losses = [] if loss is None or dist.get_rank() else list(loss_rows(measured, samples))
     metrics = {
         "loss": loss,
-        "perplexity": None if loss is None else math.exp(min(loss, 700)),
+        "perplexity": None if loss is None else perplexity(loss),
         "accuracy": None,
         "samples": min(limit, len(samples)),
     }

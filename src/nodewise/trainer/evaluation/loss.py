@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,15 +51,21 @@ def validation_losses(model: Model, samples: Samples, limit: int) -> Losses:
 
 
 def loss_rows(losses: Losses, samples: Samples) -> Iterator[dict[str, Any]]:
-    """`targets` is a hash, which shows whether two runs were scored on the same tokens."""
     for number, total in enumerate(losses.sums):
         mailbox.report_progress()
-        targets = _targets(samples[number])
-        yield {
-            "loss": total / len(targets) if len(targets) else None,
-            "tokens": len(targets),
-            "targets": hashlib.sha256(targets.tobytes()).hexdigest()[:16],
-        }
+        facts = target_facts(samples[number])
+        yield {"loss": total / facts["tokens"] if facts["tokens"] else None, **facts}
+
+
+def target_facts(*samples: Sample) -> dict[str, Any]:
+    """`targets` is a hash, which shows whether two runs were scored on the same tokens."""
+    targets = np.concatenate([_targets(sample) for sample in samples])
+    return {"tokens": len(targets), "targets": hashlib.sha256(targets.tobytes()).hexdigest()[:16]}
+
+
+def perplexity(loss: float) -> float:
+    """The cap on the loss keeps the result from overflowing."""
+    return math.exp(min(loss, 700))
 
 
 def _targets(sample: Sample) -> NDArray[np.int64]:

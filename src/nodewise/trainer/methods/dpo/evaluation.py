@@ -1,7 +1,5 @@
 """The loss, margin and accuracy of the validation pairs."""
 
-import hashlib
-import math
 from typing import Any
 
 import numpy as np
@@ -13,9 +11,10 @@ from torch import Tensor
 from nodewise.cluster.agent import mailbox
 from nodewise.core.config.methods.dpo import settings_of
 from nodewise.core.specs.run import RunSpec
-from nodewise.data.samples import IGNORE, Pair, Samples
+from nodewise.data.samples import Pair, Samples
 from nodewise.data.summary import read_summary
 from nodewise.trainer.evaluation.evaluate import Evaluation
+from nodewise.trainer.evaluation.loss import perplexity, target_facts
 from nodewise.trainer.methods.dpo.loss import score
 from nodewise.trainer.methods.dpo.reference import answer_sums
 from nodewise.trainer.model.interface import Model
@@ -39,7 +38,7 @@ def evaluate_pairs(
     scores = score(settings_of(run.config), sums, counts, reference)._asdict()
     chosen_loss = float(-sums[:, 0].sum() / counts[:, 0].sum())
     metrics = {name: float(values.mean()) for name, values in scores.items()}
-    metrics |= {"perplexity": math.exp(min(chosen_loss, 700)), "samples": len(numbers)}
+    metrics |= {"perplexity": perplexity(chosen_loss), "samples": len(numbers)}
     # They take a reading of every pair, and only rank 0 writes them.
     rows = [
         {name: float(values[n]) for name, values in scores.items()} | _facts(samples.pair(n))
@@ -49,7 +48,5 @@ def evaluate_pairs(
 
 
 def _facts(pair: Pair) -> dict[str, Any]:
-    """`targets` is a hash, which shows whether two runs were scored on the same tokens."""
     mailbox.report_progress()
-    both = np.concatenate([s.targets[s.targets != IGNORE] for s in (pair.chosen, pair.rejected)])
-    return {"tokens": len(both), "targets": hashlib.sha256(both.tobytes()).hexdigest()[:16]}
+    return target_facts(pair.chosen, pair.rejected)
