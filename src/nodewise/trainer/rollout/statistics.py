@@ -11,6 +11,7 @@ from nodewise.data.samples import Question
 from nodewise.data.tools.columns import OFFERED
 from nodewise.data.tools.runner import BAD_CALL, FAILED
 from nodewise.trainer.rollout.groups import Group, Rollout
+from nodewise.trainer.rollout.interface import Answer
 
 
 def first_grader(rewards: Sequence[RewardSpec]) -> int | None:
@@ -56,11 +57,19 @@ def has_signal(group: Group) -> bool:
     return bool(rewards) and max(rewards) - min(rewards) > 1e-12 * max(map(abs, rewards))
 
 
+def length_metrics(answers: Sequence[Answer]) -> dict[str, float]:
+    lengths = [len(answer.tokens) for answer in answers]
+    return {
+        "rollout/length": fmean(lengths),
+        "rollout/max_length": max(lengths),
+        "rollout/truncated_share": fmean(answer.truncated for answer in answers),
+    }
+
+
 def step_metrics(groups: Sequence[Group], rewards: Sequence[RewardSpec]) -> dict[str, Any]:
     if not groups:
         return {}
     rollouts = [rollout for group in groups for rollout in group.rollouts]
-    lengths = [len(rollout.answer.tokens) for rollout in rollouts]
     drawn = sum(rollout.answer.drawn for rollout in rollouts)
     metrics = {
         "reward/mean": mean_reward(rollouts),
@@ -69,9 +78,7 @@ def step_metrics(groups: Sequence[Group], rewards: Sequence[RewardSpec]) -> dict
         "reward/error_share": error_share(rollouts),
         "rollout/entropy": sum(r.answer.summed_entropy for r in rollouts) / drawn,
         "rollout/prompt_length": fmean(len(group.question.prompt) for group in groups),
-        "rollout/length": fmean(lengths),
-        "rollout/max_length": max(lengths),
-        "rollout/truncated_share": fmean(rollout.answer.truncated for rollout in rollouts),
+        **length_metrics([rollout.answer for rollout in rollouts]),
         "rollout/identical_share": fmean(len({r.text for r in g.rollouts}) == 1 for g in groups),
     }
     metrics |= {f"rollout/{name}": value for name, value in tool_use(groups).items()}

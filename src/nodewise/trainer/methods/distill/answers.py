@@ -1,7 +1,6 @@
 """On policy: the student's own answers, as samples."""
 
 from collections.abc import Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from nodewise.trainer.rollout.batch_scoring import merged_over_ranks
 from nodewise.trainer.rollout.build import generator_for
 from nodewise.trainer.rollout.groups import open_groups
 from nodewise.trainer.rollout.interface import Answer, Request
+from nodewise.trainer.rollout.statistics import length_metrics
 from nodewise.trainer.trainer import Metrics
 
 
@@ -38,13 +38,7 @@ class Answerer:
         own = {mine[number]: answer for number, answer in self._generator.generate(requests)}
         found = merged_over_ranks(own if model.reports_answers else {})
         answers = [found[number] for number in range(len(questions))]
-        lengths = [len(answer.tokens) for answer in answers]
-        metrics = {
-            "rollout/length": fmean(lengths),
-            "rollout/max_length": max(lengths),
-            "rollout/truncated_share": fmean(answer.truncated for answer in answers),
-        }
-        return Answered(list(map(self._sample, questions, answers)), metrics)
+        return Answered(list(map(self._sample, questions, answers)), length_metrics(answers))
 
     def _sample(self, question: Question, answer: Answer) -> Sample:
         """It ends with the first token that the teacher lacks, as the last is never an input."""
