@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nodewise.data.images.processor import Processed
@@ -209,8 +210,18 @@ def pack_families(families: Sequence[tuple[int, Sequence[Sample]]], size: int) -
 
 
 def pack_prompts(prompts: Sequence[Sequence[int]], multiple: int) -> Pack:
-    samples = [Sample(np.array(ids, dtype=np.int64), np.full(len(ids), IGNORE)) for ids in prompts]
+    samples = [without_targets(np.array(ids, dtype=np.int64)) for ids in prompts]
     return pack(samples, round_up(sum(map(len, prompts)), multiple))
+
+
+def decoding_pack(ids: Tensor, positions: Tensor, shifts: Tensor | None = None) -> Pack:
+    """Each token continues a sequence in the cache."""
+    unused = positions[:0]
+    return Pack((1,) * len(ids), ids, positions, unused, unused, unused, position_shifts=shifts)
+
+
+def without_targets(ids: NDArray[np.int64], images: Images | None = None) -> Sample:
+    return Sample(ids, np.full(len(ids), IGNORE), images)
 
 
 def padded(sample: Sample | None, length: int) -> Sample:

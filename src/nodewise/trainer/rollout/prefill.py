@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nodewise.data.samples import IGNORE, Sample
-from nodewise.trainer.packing import Pack, pack_families, round_up
+from nodewise.trainer.packing import Pack, pack_families, round_up, without_targets
 from nodewise.trainer.rollout.page_table import PageTable
 from nodewise.trainer.rollout.scheduler import Start
 
@@ -35,7 +34,7 @@ def lay_out(starts: Sequence[Start], table: PageTable, multiple: int) -> Prefill
             positions = np.arange(0 if start.stores_prompt else len(prompt), len(text))
             indices = positions + np.where(positions < prefix, first, size - prefix)
             cells.append(np.stack((indices, *table.cells(next(iter(start.members)), positions))))
-            samples.append(Sample(text, np.full(len(text), IGNORE), start.images))
+            samples.append(without_targets(text, start.images))
             size += len(text) - prefix
             ends.append(size - 1)
         families.append((prefix, samples))

@@ -15,7 +15,7 @@ from nodewise.trainer.kernels.plain import Sequences
 from nodewise.trainer.model.attention import KVCache
 from nodewise.trainer.model.head import Head
 from nodewise.trainer.model.interface import Model
-from nodewise.trainer.packing import Pack, round_up
+from nodewise.trainer.packing import Pack, decoding_pack, round_up
 from nodewise.trainer.rollout import kv_cache
 from nodewise.trainer.rollout.interface import Answer, Exchange, Sampling
 from nodewise.trainer.rollout.lanes import Pass, decode_in_lanes
@@ -165,12 +165,10 @@ class Slots:
         return self._model.infer_chunk(chunk, self._last_tokens(slots), draw, cache, *received)
 
     def _last_tokens(self, slots: Tensor) -> Pack:
-        positions, unused = self._length[slots] - 1, slots[:0]
+        positions = self._length[slots] - 1
         ids = self._tokens[slots, positions]
         shifts = None if self._shift is None else self._shift[slots]
-        return Pack(
-            (1,) * len(slots), ids, positions, unused, unused, unused, position_shifts=shifts
-        )
+        return decoding_pack(ids, positions, shifts)
 
     def _extend(self, pack: Pack, cache: KVCache, slots: Tensor, ends: Tensor | None) -> None:
         """Add a token to each slot, from the hidden states at `ends`, or from all."""

@@ -17,7 +17,7 @@ from nodewise.core.specs.verdict import ImagePaths, Verdict
 from nodewise.data.images.files import decoded
 from nodewise.data.images.sample_images import Images, Processing
 from nodewise.data.rows import PlacedImage
-from nodewise.data.samples import IGNORE, Sample
+from nodewise.data.samples import Sample
 from nodewise.errors import UserError
 from nodewise.trainer.model.transformers import generation
 from nodewise.trainer.model.transformers.attention import Unsupported, use_attention
@@ -25,7 +25,7 @@ from nodewise.trainer.model.transformers.building import listed_modules
 from nodewise.trainer.model.transformers.passes import Passes
 from nodewise.trainer.model.transformers.proof import Proof, Remembering, compare
 from nodewise.trainer.model.transformers.structure import weights_behind
-from nodewise.trainer.packing import Pack, pack, pack_families
+from nodewise.trainer.packing import decoding_pack, pack, pack_families, without_targets
 
 # Few and small, as some models make hundreds of tokens of any image.
 _SIZES = (((64, 64), (128, 64)), ((64, 64),))
@@ -62,7 +62,7 @@ class ImageProof:
         used = weights_behind(logits)
         with torch.no_grad():
             first = model(**of_two, use_cache=False).logits[0]
-        self._samples = [two, _untrained(text.numpy()), one]
+        self._samples = [two, without_targets(text.numpy()), one]
         self._expected = [first, self._proof.expected[-1], logits.detach()]
         weights, before = dict(model.named_parameters()), self._proof.found.unused
         if not (seeing := [name for name in before if weights[name] in used]):
@@ -100,7 +100,8 @@ class ImageProof:
         own = processor.own(
             text=[text], images=[images], add_special_tokens=False, return_tensors="pt"
         )
-        return _untrained(np.array(encoding.ids), Images.given(placed, self._processing)), dict(own)
+        sample = without_targets(np.array(encoding.ids), Images.given(placed, self._processing))
+        return sample, dict(own)
 
     @torch.no_grad()
     def _find_paths(self) -> str | None:
@@ -127,14 +128,14 @@ class ImageProof:
 
     def _check_samples(self, passes: Passes) -> None:
         whole = pack(self._samples, sum(len(sample.inputs) for sample in self._samples))
-        compare(_logits(passes, whole), torch.cat(self._expected))
+        compare(passes.logits(whole), torch.cat(self._expected))
 
     def _check_sharing(self, passes: Passes) -> None:
         text, one = self._samples[1:]
         size = len(text.inputs) + len(one.inputs) + _ANSWER
         shared = pack_families([(0, [text]), (len(one.inputs) - _ANSWER, [one, one])], size)
         compare(
-            _logits(passes, shared), torch.cat([*self._expected[1:], self._expected[2][-_ANSWER:]])
+            passes.logits(shared), torch.cat([*self._expected[1:], self._expected[2][-_ANSWER:]])
         )
 
     @torch.no_grad()
@@ -160,7 +161,7 @@ class ImageProof:
             assert proof.found.images is not None
             stray = one._replace(inputs=one.inputs.copy())
             stray.inputs[1 - _ANSWER] = proof.found.images.placeholder
-            trained = _logits(passes, pack([stray], len(stray.inputs)))
+            trained = passes.logits(pack([stray], len(stray.inputs)))
             compare(answer(passes, stray), trained[-_ANSWER:])
 
         if all(self._adopt(check_stray_placeholder, embeds_placeholder=e) for e in (True, False)):
@@ -173,12 +174,9 @@ class ImageProof:
         cache, ids = Remembering(), torch.from_numpy(sample.inputs)
         passes.hidden(pack([sample], len(ids)), cache)
         cache.is_filled, positions = True, torch.arange(len(ids) - _ANSWER, len(ids))
-        unused, prompt = positions[:0], ids[:-_ANSWER].tolist()
+        prompt = ids[:-_ANSWER].tolist()
         shift = torch.tensor(passes.images.position_shift(prompt, sample.images))
-        step = Pack(
-            (1,) * _ANSWER, ids[positions], positions, unused, unused, unused, position_shifts=shift
-        )
-        return passes.head().logits(passes.hidden(step, cache))
+        return passes.logits(decoding_pack(ids[positions], positions, shift), cache)
 
     def _generated(self, passes: Passes, *samples: Sample) -> Tensor:
         """The same by transformers' generation."""
@@ -199,15 +197,6 @@ class ImageProof:
         last = [logits[-_ANSWER:] for logits in self._expected]
         compare(self._generated(passes, *self._samples), torch.cat(last))
         compare(self._generated(passes, self._samples[1]), last[1])
-
-
-def _logits(passes: Passes, given: Pack) -> Tensor:
-    hidden = passes.hidden(given)
-    return passes.head().logits(hidden)
-
-
-def _untrained(ids: Any, images: Images | None = None) -> Sample:
-    return Sample(ids, np.full(len(ids), IGNORE), images)
 
 
 def _noise(size: tuple[int, int], seed: int) -> bytes:

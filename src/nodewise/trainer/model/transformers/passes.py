@@ -65,6 +65,10 @@ class Passes:
             return Head(self.model.get_output_embeddings().weight, vocabulary, None)
         return OwnHead(None, vocabulary, None, make_logits=self._own_logits)
 
+    def logits(self, pack: Pack, cache: KVCache | None = None) -> Tensor:
+        hidden = self.hidden(pack, cache)
+        return self.head().logits(hidden)
+
     def _packed(self, pack: Pack, cache: KVCache | None) -> Tensor:
         ids, unused = pack.input_ids[None], pack.position_ids[:0]
         inputs, positions = AttentionInputs.of(pack, unused, unused, cache), pack.position_ids[None]

@@ -16,18 +16,23 @@ import transformers
 from torch import Tensor
 
 from nodewise.core.specs.verdict import Verdict
-from nodewise.data.samples import IGNORE, Sample
 from nodewise.errors import NodewiseError, UserError
 from nodewise.models.checkpoints import folders
 from nodewise.models.quirks import COUNTS_PLACES
 from nodewise.trainer.kernels.scores import attend_explicitly
-from nodewise.trainer.model.attention import AttentionInputs, KVCache, causal_attention
+from nodewise.trainer.model.attention import AttentionInputs, causal_attention
 from nodewise.trainer.model.transformers import generation
 from nodewise.trainer.model.transformers.attention import Unsupported, use_attention
 from nodewise.trainer.model.transformers.passes import Passes
 from nodewise.trainer.model.transformers.streaming import streamed_model
 from nodewise.trainer.model.transformers.structure import find_structure, longest_sequence
-from nodewise.trainer.packing import Pack, pack_families, pack_prompts
+from nodewise.trainer.packing import (
+    Pack,
+    decoding_pack,
+    pack_families,
+    pack_prompts,
+    without_targets,
+)
 
 log = logging.getLogger(__name__)
 
@@ -154,30 +159,26 @@ class Proof:
         for scale in (1, 1e3):
             compare(passes.head().logits(scale * hidden), own.head().logits(scale * hidden))
 
-    def _logits(self, passes: Passes, pack: Pack, cache: KVCache | None = None) -> Tensor:
-        hidden = passes.hidden(pack, cache)
-        return passes.head().logits(hidden)
-
     def _check_samples(self, passes: Passes) -> None:
         pack = pack_prompts([ids.tolist() for ids in self.samples], 1)
-        compare(self._logits(passes, pack), torch.cat(self.expected))
+        compare(passes.logits(pack), torch.cat(self.expected))
 
     def _check_packing(self, passes: Passes) -> None:
         if name := next((n for n in COUNTS_PLACES if getattr(self._settings, n, None)), None):
             raise Unsupported(f"its {name} goes by a token's place in the pack")
         first, *others = (ids.tolist() for ids in self.samples)
         found, changed = (
-            self._logits(passes, pack_prompts([own, *others], 1)) for own in (first, first[::-1])
+            passes.logits(pack_prompts([own, *others], 1)) for own in (first, first[::-1])
         )
         compare(changed[len(first) :], found[len(first) :], _LEAK, "a sample leaks into the next")
         compare(found, torch.cat(self.expected))
 
     def _check_sharing(self, passes: Passes) -> None:
         pack, expected = self._shared_pack()
-        compare(self._logits(passes, pack), expected)
+        compare(passes.logits(pack), expected)
 
     def _shared_pack(self, padding: int = 0) -> tuple[Pack, Tensor]:
-        pair = [Sample(ids.numpy(), np.full(len(ids), IGNORE)) for ids in self.samples[:2]]
+        pair = [without_targets(ids.numpy()) for ids in self.samples[:2]]
         expected = torch.cat((self.expected[0], self.expected[1][_SHARED:]))
         return pack_families([(_SHARED, pair)], len(expected) + padding), expected
 
@@ -192,7 +193,7 @@ class Proof:
     def _check_splitting(self, passes: Passes, ranks: "RanksInTurn") -> None:
         """The cut is within a sample, so whatever else than our attention joins tokens shows."""
         pack, expected = self._shared_pack(padding=1)
-        found = torch.cat([self._logits(passes, pack.cut(n, 2)[0], ranks) for n in range(2)])
+        found = torch.cat([passes.logits(pack.cut(n, 2)[0], ranks) for n in range(2)])
         compare(
             found[:-1], expected, fault="more than attention joins them: its logits then differ"
         )
@@ -217,9 +218,9 @@ class Proof:
         """Each of a few tokens is given alone, with the keys and values before it."""
         ids, positions = self.samples[0], torch.tensor([len(self.samples[0]) - 1, 3, 12])
         passes.hidden(pack_prompts([ids.tolist()], 1), cache)
-        cache.is_filled, unused = True, positions[:0]
-        pack = Pack((1,) * len(positions), ids[positions], positions, unused, unused, unused)
-        compare(self._logits(passes, pack, cache), self.expected[0][positions])
+        cache.is_filled = True
+        pack = decoding_pack(ids[positions], positions)
+        compare(passes.logits(pack, cache), self.expected[0][positions])
 
     def _check_generate(self, *lengths: int) -> None:
         pairs, steps, seen = list(enumerate(lengths)), 4, list[Tensor]()
