@@ -57,6 +57,8 @@ def test_preferences_and_tool_rollouts_are_refused_and_the_hint_works(row, metho
         ({"question": "Is Quito in Peru?", "answer": "No", "label": False}, "sft"),
         ({"messages": [ASKED, GOOD], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, "sft"),
         ({"messages": [ASKED, GOOD], "chosen": None, "rejected": None}, "sft"),
+        ({"question": "Peru?", "answer": "Lima", "chosen": [], "rejected": []}, "sft"),
+        ({"question": "Peru?", "answer": "Lima", "chosen": "[]", "rejected": "[]"}, "sft"),
         ({"prompt": "Peru?", "chosen": "Lima", "rejected": "Quito"}, "grpo"),
         ({"prompt": "Is Quito in Peru?", "label": False}, "grpo"),
         (VERLS | {"extra_info": TOOLS | {"need_tools_kwargs": False}}, "grpo"),
