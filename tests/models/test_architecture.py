@@ -139,3 +139,14 @@ def test_flops_of_a_step_worked_out_by_hand():
     model = read_architecture(shared("configs/Qwen2-0.5B/config.json"))
     matrices = 24 * (896 * 1152 + 896 * 896 + 3 * 896 * 4864) + 151936 * 896
     assert step_flops(model, [4096], 4096) == 4096 * (6 * matrices + 6 * 24 * 896 * 4096)
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        *({"backend": "transformers"}, {"backend": "vllm"}, {"is_outline": True}),
+        *({"outline": "A"}, {"assumed": ["vocab_size"]}, {"paths": ["/data"]}),
+    ],
+)
+def test_a_key_of_the_file_that_is_named_like_one_of_our_fields_sets_nothing(read, stray):
+    assert read(**stray) == read()

@@ -25,6 +25,8 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "dual_chunk_attention_config": (),
 }
+# Fields of `Architecture` that are nodewise's own. A key of such a name means something else.
+_OURS = ("backend", "is_outline", "assumed", "outline", "paths")
 
 
 def read_architecture(path: Path) -> Architecture:
@@ -62,7 +64,7 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
     if (config.get("architectures") or [family.architecture]) != [family.architecture]:
         raise ValueError(f"architectures is {config['architectures']}, not {family.architecture}")
     config = family.defaults | _respelled(config, family)
-    given = {key: value for key, value in config.items() if value is not None}
+    given = {key: value for key, value in config.items() if value is not None and key not in _OURS}
     for code in dict(given.get("auto_map", {})).values():
         # A reference may start with the repository that holds the code.
         if str(code).rpartition("--")[2] not in family.adopted_code:
