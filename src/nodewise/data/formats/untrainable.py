@@ -13,7 +13,7 @@ from nodewise.errors import UserError
 _BAD = {"label": ("false",), "kto_tag": ("false", "0", "0.0")}
 _OWN_REFERENCES = ("reward_model", "ground_truth", "answer", "solution")
 _NAME_TOOLS = "Name them there as file.py:function"
-_EMPTY = (*cells.EMPTY, {})
+_EMPTY: tuple[Any, ...] = (*cells.EMPTY, {})
 
 
 class UntrainableRow(UserError):
