@@ -104,9 +104,11 @@ def test_results_that_could_not_be_brought_home_are_fetched_by_the_next_command(
     values = lab.tiny_run("stranded", "private/results", **HOSTS)
     config, folder = lab.config(values), folder_of(values)
     hampered = f'PATH="{rsync.parent}:$PATH" nodewise run "{config}"'
-    output = finish(lab.start("sh", "-c", hampered), 1)
-    assert re.search(r"error: the newest results are on h1 only.* No space left", output)
-    assert not folder.export.exists()
+    # The first command fails at its last copy, and the second as it fetches what that left.
+    for _ in range(2):
+        output = finish(lab.start("sh", "-c", hampered), 1)
+        assert re.search(r"error: the newest results are on h1 only.* No space left", output)
+        assert not folder.export.exists()
 
     finish(lab.start("nodewise", "run", config))
     assert len(read_json(folder.provenance)["segments"]) == 1

@@ -22,12 +22,19 @@ def copy_back_leftovers(run: RunSpec) -> list[str]:
             copy_back_results(remote, run)
     except HostUnreachable as error:
         if host in cluster.hosts[: cluster.nodes]:
-            raise
+            raise not_copied_back(host, error) from None
         warnings.append(
             f"Warning: going on without what {host} holds in {local.remote_folder}: {error}"
         )
     local.copy_back_pending.unlink()
     return warnings
+
+
+def not_copied_back(host: str, error: HostUnreachable) -> HostUnreachable:
+    """The error for a copy that no later one of this command will make up for."""
+    return HostUnreachable(
+        f"the newest results are on {host} only, and the same command will fetch them: {error}"
+    )
 
 
 def copy_back_results(remote: RemoteHost, run: RunSpec) -> None:

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from nodewise.cluster.launchers.base import Channel, Launcher, spawn
-from nodewise.cluster.launchers.copy_back import copy_back_results
+from nodewise.cluster.launchers.copy_back import copy_back_results, not_copied_back
 from nodewise.cluster.launchers.remote import HostUnreachable, RemoteHost
 from nodewise.cluster.limits import COMMANDS_AT_ONCE
 from nodewise.core import entry_points
@@ -98,10 +98,7 @@ class SshLauncher(Launcher):
         try:
             self._copier.submit(copy_back_results, self._remotes[0], self._task.run).result()
         except HostUnreachable as error:
-            raise HostUnreachable(
-                f"the newest results are on {self.hosts[0]} only, and the same command will fetch"
-                f" them: {error}"
-            ) from None
+            raise not_copied_back(self.hosts[0], error) from None
         RunFolder(self._task.output).copy_back_pending.unlink()
 
 
