@@ -76,6 +76,11 @@ class Diverged(NodewiseError):
     """The loss or its gradient is not finite, as it would not be the next time."""
 
 
+def without_log(error: BaseException) -> str:
+    """Its message, less the path of the log that may close it."""
+    return str(error).partition("\nLog: ")[0]
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

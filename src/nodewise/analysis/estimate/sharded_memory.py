@@ -10,14 +10,12 @@ from nodewise.analysis.estimate import memory
 from nodewise.analysis.estimate.memory import Memory, Parts, fullest
 from nodewise.analysis.estimate.scenario import Scenario
 from nodewise.analysis.estimate.stages import Stage
-from nodewise.analysis.estimate.teacher import teacher_states
+from nodewise.analysis.estimate.teacher import BLOCKS_AT_ONCE, teacher_states
 from nodewise.models import costs, lora_costs
 from nodewise.models.layout import Layout
 
 # These mirror the trainer's `own_head` and `own_generator` modules.
 _LOGITS_AT_ONCE, _PROMPT_TOKENS = 2**27, 2**15
-# The block that runs, the next one, and the buffer in which that arrives.
-_BLOCKS_AT_ONCE = 3
 
 
 class Units(NamedTuple):
@@ -63,7 +61,7 @@ def _state(scenario: Scenario, layout: Layout, stage: Stage) -> Parts:
     element, units, trained = scenario.element, Units.of(scenario), stage.trained_weights
     gathered = stage.weights
     if scenario.frees_weights:
-        gathered = min(gathered, units.root + _BLOCKS_AT_ONCE * units.block)
+        gathered = min(gathered, units.root + BLOCKS_AT_ONCE * units.block)
     has_reference = scenario.extra_work.reference == "device"
     return {
         "weights": (4 * trained + element * (stage.weights - trained)) / layout.copies,

@@ -16,7 +16,7 @@ from nodewise.models.teacher import frees_weights, longest_read, teacher_layout
 _LOGITS_AT_ONCE, _HELD, _MOVED = 2**26, 24, 120
 _KEPT_BYTES = 2**30
 # With freed weights: the block that runs, the next one, and the buffer in which that arrives.
-_BLOCKS_AT_ONCE = 3
+BLOCKS_AT_ONCE = 3
 
 
 def as_run_beside(scenario: Scenario) -> Scenario:
@@ -54,7 +54,7 @@ def teacher_states(scenario: Scenario, layout: Layout) -> list[dict[str, float]]
 def _held(scenario: Scenario, layout: Layout, model: Architecture, stage: Stage) -> float:
     weights = stage.weights
     if model.backend == "transformers":
-        at_once = costs.outer_weights(model) + _BLOCKS_AT_ONCE * costs.largest_layer(model)
+        at_once = costs.outer_weights(model) + BLOCKS_AT_ONCE * costs.largest_layer(model)
         gathered = min(weights, at_once) if frees_weights(scenario.config) else weights
         weights = weights / layout.copies + gathered
     elif stage.has_head and layout.tensor > 1 and model.vocab_size != scenario.model.vocab_size:

@@ -34,7 +34,7 @@ def tracked_runs(folder: RunFolder, membership: Membership | None = None) -> lis
     found = list(experiment_run(folder.root))
     name = membership.name if membership else folder.root.name
     exports = {path: written_at(path) for path in exports_in(folder.root)}
-    for each in [*map(RunFolder, sorted(folder.earlier.glob("*"))), folder]:
+    for each in [*reversed(folder.earlier_runs()), folder]:
         own = list(_run(each, name, exports, is_current=each is folder))
         for stage in ("sweep", "scale"):
             with contextlib.suppress(DamagedFile):

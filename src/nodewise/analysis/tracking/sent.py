@@ -118,7 +118,7 @@ def folders_of(store: TrackingStore, results: Path) -> Iterator[tuple[RunFolder,
 
 def _tracking(folder: RunFolder) -> Tracking | None:
     """From the folder's latest config that can be read."""
-    for each in [folder, *map(RunFolder, sorted(folder.earlier.glob("*"), reverse=True))]:
+    for each in [folder, *folder.earlier_runs()]:
         for config in (each.config, each.sweep.config, each.scale.config):
             with contextlib.suppress(UserError, ValueError, LookupError, TypeError):
                 return Tracking.model_validate(yaml_text.read(config)[0]["tracking"])

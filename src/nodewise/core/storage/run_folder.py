@@ -70,6 +70,10 @@ class RunFolder:
         """The trained model, as far as the run has a whole one."""
         return self.merged if self.merged.exists() else self.export
 
+    def earlier_runs(self) -> list["RunFolder"]:
+        """Those under `earlier/`, the newest first."""
+        return [RunFolder(root) for root in sorted(self.earlier.glob("*"), reverse=True)]
+
     def study_of(self, stage: str) -> StudyFolder:
         return StudyFolder(self.root / stage)
 

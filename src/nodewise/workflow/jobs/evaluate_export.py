@@ -14,7 +14,7 @@ from nodewise.core.specs.tasks import ConvertTask, EvaluateTask, PreprocessTask
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.engines.base import given_in
 from nodewise.engines.registry import ENGINES
-from nodewise.errors import UserError
+from nodewise.errors import UserError, without_log
 from nodewise.models.checkpoints.exports import why_not_merged
 from nodewise.models.expert_checks import router_of
 from nodewise.models.layout import Layout
@@ -73,7 +73,7 @@ def evaluate_export(job: Job) -> str | None:
     except (UserError, LaunchFailed) as error:
         if isinstance(error, LaunchFailed) and error.failure.kind not in forgiven:
             raise
-        return str(error).partition("\nLog: ")[0].rstrip(".")
+        return without_log(error).rstrip(".")
     return None
 
 

@@ -6,7 +6,7 @@ from nodewise.core.specs.tasks import MergeTask
 from nodewise.core.storage.files import write_text
 from nodewise.engines.base import given_in
 from nodewise.engines.registry import ENGINES
-from nodewise.errors import UserError
+from nodewise.errors import UserError, without_log
 from nodewise.models.checkpoints.exports import merged_damage
 from nodewise.models.peft_files import is_adapter, read_peft
 from nodewise.workflow.jobs.earlier import set_aside
@@ -37,7 +37,7 @@ def merge_export(job: Job) -> None:
         is_lasting = isinstance(error, UserError) or error.failure.kind in _LASTING
         if job.cause or not is_lasting:
             raise
-        write_text(folder.not_merged, str(error).partition("\nLog: ")[0].rstrip("."))
+        write_text(folder.not_merged, without_log(error).rstrip("."))
         return
     job.has_progressed = True
     if not any(folder.tasks.glob("trained.*")):

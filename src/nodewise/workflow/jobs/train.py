@@ -22,7 +22,7 @@ from nodewise.core.storage.files import (
 from nodewise.core.storage.lock import locked
 from nodewise.data.reference_cache import stored_parts
 from nodewise.engines.registry import check_layout, with_engine_command
-from nodewise.errors import NodewiseError
+from nodewise.errors import NodewiseError, without_log
 from nodewise.models.checkpoints import folders
 from nodewise.models.checkpoints.folders import last_whole_step
 from nodewise.workflow.jobs import provenance
@@ -210,7 +210,7 @@ def _before_restart(job: Job, error: Exception, kind: str, earlier: int) -> None
         limit = f"\nIt was restarted {most} time(s) from this checkpoint (cluster.max_restarts)."
         error.args = (f"{error}{limit if most else ''}",)
         raise error
-    cause = str(error).partition("\nLog: ")[0]
+    cause = without_log(error)
     job.note(f"{time.strftime('%T')} Restarting, because {cause}")
     if kind == "missing" and job.can_requeue:
         job.cause = "lost node"

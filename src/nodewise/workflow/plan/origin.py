@@ -32,7 +32,7 @@ def resolve_origin(config: Config) -> Origin | None:
         )
     if not folders.is_whole(path):
         # The other run may have pruned it since this one took its copy.
-        for folder in (own, *map(RunFolder, sorted(own.earlier.glob("*"), reverse=True))):
+        for folder in (own, *own.earlier_runs()):
             known = read_json(folder.state, {}).get("origin")
             if known and (origin := Origin.model_validate(known)).checkpoint == path:
                 return origin

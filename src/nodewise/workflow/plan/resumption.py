@@ -23,7 +23,7 @@ _BY_CONTENT = {
 
 def stored_runs(folder: RunFolder) -> list[RunFolder]:
     """The folder's own, and then those under `earlier/`, the newest first."""
-    earlier = map(RunFolder, sorted(folder.earlier.glob("*"), reverse=True))
+    earlier = folder.earlier_runs()
     return [
         folder,
         *(kept for kept in earlier if kept.state.exists() and not kept.replaced.exists()),
