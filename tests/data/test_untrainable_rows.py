@@ -36,6 +36,8 @@ def read(tmp_path):
         ({"instruction": "Peru?", "output": "Quito", "kto_tag": 0}, "sft", "a bad one"),
         ({"messages": [ASKED, GOOD, ASKED], "chosen": GOOD, "rejected": BAD}, "sft", "pair"),
         ({"messages": [ASKED, BAD], "chosen": "Lima", "rejected": "Quito"}, "sft", "pair"),
+        ({"question": "Who?", "answer": "Bob", "chosen": "[]", "rejected": "Bob"}, "sft", "pair"),
+        ({"question": "Who?", "answer": "[]", "chosen": "Bob", "rejected": "[]"}, "sft", "pair"),
         (VERLS | {"extra_info": TOOLS | {"need_tools_kwargs": True}}, "grpo", "sets up tools"),
         (VERLS | {"extra_info": str(TOOLS)}, "grpo", "sets up tools"),
         (VERLS | {"extra_info": {"interaction_kwargs": {"name": "tutor"}}}, "grpo", "a dialogue"),

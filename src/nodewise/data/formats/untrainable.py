@@ -13,7 +13,7 @@ from nodewise.errors import UserError
 _BAD = {"label": ("false",), "kto_tag": ("false", "0", "0.0")}
 _OWN_REFERENCES = ("reward_model", "ground_truth", "answer", "solution")
 _NAME_TOOLS = "Name them there as file.py:function"
-_EMPTY: tuple[Any, ...] = (*cells.EMPTY, {})
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 class UntrainableRow(UserError):
@@ -24,7 +24,9 @@ def checked_chat(chat: Chat, row: Fields) -> Chat:
     """Some data sets repeat the chosen answer in `messages`, which is right to train on."""
     _refuse_bad_answer(chat, row)
     for chosen, rejected in ANSWER_COLUMNS:
-        if row.get(chosen) in _EMPTY or row.get(rejected) in _EMPTY:
+        both = row.get(chosen), row.get(rejected)
+        # A CSV file holds empty lists as text. Beside another answer, that text is an answer too.
+        if any(cell in _EMPTY for cell in both) or both == ("[]", "[]"):
             continue
         last = chat.messages[-1]
         if last["role"] != "assistant" or last["content"].strip() not in _last_texts(row[chosen]):
