@@ -16,13 +16,13 @@ def copy_back_leftovers(run: RunSpec) -> list[str]:
     local, cluster, warnings = RunFolder(run.folder), run.config.cluster, []
     if (host := read_json(local.copy_back_pending)) is None:
         return []
-    remote = RemoteHost(host, cluster.ssh_args)
+    remote, has_results = RemoteHost(host, cluster.ssh_args), ""
     try:
-        if remote.run_shell('[ ! -d "$1" ] || printf yes', local.remote_folder):
+        if has_results := remote.run_shell('[ ! -d "$1" ] || printf yes', local.remote_folder):
             copy_back_results(remote, run)
     except HostUnreachable as error:
         if host in cluster.hosts[: cluster.nodes]:
-            raise not_copied_back(host, error) from None
+            raise (not_copied_back(host, error) if has_results else error) from None
         warnings.append(
             f"Warning: going on without what {host} holds in {local.remote_folder}: {error}"
         )
