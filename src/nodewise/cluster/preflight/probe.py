@@ -18,6 +18,23 @@ def listen(on_loopback: bool = False, port: int = 0) -> socket.socket:
     )
 
 
+def reserve_port(server: socket.socket) -> socket.socket:
+    """A socket that keeps the server's port after it closes, for another program to listen on.
+
+    Linux gives a bound port to nobody who asks for any free one. As this socket does not listen, a
+    program that names the port and sets SO_REUSEADDR gets it, as torch and Ray do.
+    """
+    reserved = socket.socket(server.family)
+    if server.family == socket.AF_INET6:
+        reserved.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # This lets it bind while the server still listens, so that the port is never free.
+    for each in (server, reserved):
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    reserved.bind(server.getsockname())
+    return reserved
+
+
 class Beacon:
     """A server that answers a probe with its own random name, as hosts may share an address."""
 

@@ -1,7 +1,9 @@
 """Stands between the node's agent and another framework's trainer, as one rank."""
 
+import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections import deque
@@ -10,6 +12,7 @@ from nodewise.cluster import failures
 from nodewise.cluster.agent import mailbox
 from nodewise.cluster.binding import bind_as_before
 from nodewise.cluster.preflight.engine_env import interpreter
+from nodewise.cluster.preflight.probe import reserve_port
 from nodewise.core import entry_points
 from nodewise.core.specs.tasks import DoctorTask, TrainTask
 from nodewise.core.storage.files import write_json
@@ -31,29 +34,32 @@ def run(task: TrainTask) -> None:
     )
     if not task.remaining:
         return record.export() if record else None
-    _check_links(task, rank)
-    if task.handover.log != "verl":
-        bind_as_before(int(os.environ["LOCAL_RANK"]))
-        _train(task, dict(os.environ), record)
-    elif rank == 0:
-        with (ray := Ray(task.run.config)).head():
-            _train(task, ray.variables, record)
-    elif os.environ["LOCAL_RANK"] == "0":
-        Ray(task.run.config).serve()
+    server = None if rank else socket.socket(fileno=int(os.environ["NODEWISE_STORE_FD"]))
+    # The trainer listens on this port only after its imports, which can take minutes.
+    with reserve_port(server) if server else contextlib.nullcontext():
+        _check_links(task, rank, server)
+        if task.handover.log != "verl":
+            bind_as_before(int(os.environ["LOCAL_RANK"]))
+            _train(task, dict(os.environ), record)
+        elif rank == 0:
+            with (ray := Ray(task.run.config)).head():
+                _train(task, ray.variables, record)
+        elif os.environ["LOCAL_RANK"] == "0":
+            Ray(task.run.config).serve()
     return None
 
 
-def _check_links(task: TrainTask, rank: int) -> None:
+def _check_links(task: TrainTask, rank: int, server: socket.socket | None) -> None:
     """In a process of its own, which leaves the device and the port free for the trainer."""
-    box, held = mailbox.folder(), [] if rank else [int(os.environ["NODEWISE_STORE_FD"])]
+    box, held = mailbox.folder(), [server.fileno()] if server else []
     assert box is not None
     write_json(
         file := box / f"doctor-{rank}.json", DoctorTask(run=task.run).model_dump(mode="json")
     )
     command = [sys.executable, "-P", "-u", "-m", entry_points.RANK, str(file)]
     checking = subprocess.Popen(command, pass_fds=held)
-    for descriptor in held:
-        os.close(descriptor)
+    if server:
+        server.close()
     if checking.wait():
         os._exit(1)
 
