@@ -19,7 +19,7 @@ def survey(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
     monkeypatch.setattr(pwd, "getpwuid", lambda _: types.SimpleNamespace(pw_dir=tmp_path / "home"))
     # Reading every package's version is most of a survey's time.
-    monkeypatch.setattr(host_info, "_version", lambda _: "1")
+    monkeypatch.setattr(host_info, "installed_version", lambda _: "1")
     monkeypatch.setattr(host_info, "_torch_cuda", lambda: None)
 
     def survey(accelerator="cuda", **variables):

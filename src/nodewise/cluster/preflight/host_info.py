@@ -28,6 +28,7 @@ from nodewise.cluster.preflight.probe import Beacon
 from nodewise.cluster.preflight.site_settings import read_settings
 from nodewise.core.specs.files import Spec
 from nodewise.core.storage.run_folder import RunFolder
+from nodewise.core.versions import installed_version
 
 NEEDED_PACKAGES = (
     *("torch", "megatron-core", "transformers", "tokenizers"),
@@ -125,7 +126,7 @@ def collect_host_info(
         settings=settings,
         setting_files=files,
         packages={"python": platform.python_version()}
-        | {name: _version(name) for name in (*NEEDED_PACKAGES, *_OTHER_PACKAGES)},
+        | {name: installed_version(name) for name in (*NEEDED_PACKAGES, *_OTHER_PACKAGES)},
         driver_cuda=_driver_cuda() if accelerator == "cuda" else None,
         torch_cuda=_torch_cuda(),
         compute_capability=local_capability() if accelerator == "cuda" else None,
@@ -150,13 +151,6 @@ def _triton_cache(output: Path) -> str:
         if is_private and not os.statvfs(own).f_flag & os.ST_NOEXEC:
             return str(own)
     return str(RunFolder(output).work / "triton" / host)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _driver_cuda() -> str | None:

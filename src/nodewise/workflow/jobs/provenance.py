@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import importlib.metadata
 import os
 import platform
 import socket
@@ -16,6 +15,7 @@ from nodewise.core.specs.tasks import TrainTask
 from nodewise.core.storage.checked_json import verified, write_checked
 from nodewise.core.storage.files import read_memo
 from nodewise.core.storage.run_folder import RunFolder
+from nodewise.core.versions import installed_version
 from nodewise.data.summary import read_summary
 from nodewise.models.stored_sizes import slower_paths
 from nodewise.models.valid_layouts import layout_of
@@ -48,7 +48,8 @@ def begin_segment(task: TrainTask, code: Code) -> None:
     provenance = {
         "format_version": 1,
         "code": code.model_dump(mode="json"),
-        "packages": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "packages": {"python": platform.python_version()}
+        | {p: installed_version(p) for p in _PACKAGES},
         "model": {
             "path": config.model.path,
             "revision": run.model.commit,
@@ -112,10 +113,3 @@ def _data(run: RunSpec, data: DataSpec) -> dict[str, Any]:
     names = ("rows", "kept", "truncated", "dropped_no_target", "dropped_long", "tokens")
     counts = {name: found[name] for name in names}
     return {"files": files, "part": data.rows, "tokenised": str(data.entry), **counts}
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None

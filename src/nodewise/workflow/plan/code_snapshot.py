@@ -5,7 +5,6 @@ from an upgrade.
 """
 
 import hashlib
-import importlib.metadata
 import py_compile
 import shutil
 import subprocess
@@ -15,6 +14,7 @@ from nodewise.core import entry_points
 from nodewise.core.remembering import remembered
 from nodewise.core.specs.files import Spec
 from nodewise.core.storage.cache import build_once, fingerprint
+from nodewise.core.versions import installed_version
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Holds the Snakefile, `workflow/` and `config/`: inside a wheel, or else the checkout.
@@ -42,11 +42,7 @@ def describe_code(cache: Path) -> Code:
 def identify_installation() -> tuple[str, str | None, str]:
     """Its version, its commit, and the fingerprint of its files."""
     digests = {str(n): hashlib.sha256((_PACKAGE / n).read_bytes()).hexdigest() for n in _modules()}
-    try:
-        version = importlib.metadata.version("nodewise")
-    except importlib.metadata.PackageNotFoundError:
-        version = "unknown"
-    return version, _commit(), fingerprint(digests)
+    return installed_version("nodewise") or "unknown", _commit(), fingerprint(digests)
 
 
 def copy_code(code: Code) -> None:
