@@ -231,6 +231,10 @@ def _count_weights(folder: Path, files: list[InputFile]) -> int:
     return max(int(indexed), sum(f.path.stat().st_size for f in files if f.path.exists())) // 2
 
 
+class NoTokenizer(UserError):
+    """The place that should hold a tokenizer has none of its files."""
+
+
 def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
     if config.model.tokenizer:
         place = _place_for(config, "model.tokenizer")
@@ -241,7 +245,7 @@ def resolve_tokenizer(config: Config, model: ModelSpec) -> TokenizerSpec:
     else:
         place = _Place(model.assets, config.cache)
     if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(place.names()):
-        raise UserError(
+        raise NoTokenizer(
             f"{config.model.tokenizer or config.model.config or config.model.path} has no"
             " tokenizer files. Set model.tokenizer to a folder or hub id that has them."
         )

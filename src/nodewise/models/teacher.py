@@ -14,7 +14,12 @@ from nodewise.core.specs.model import ModelSpec
 from nodewise.errors import UserError
 from nodewise.models.expert_checks import router_of
 from nodewise.models.layout import MODEL_PARALLEL, Layout, even_chunks
-from nodewise.models.resolve import resolve_architecture, resolve_model, resolve_tokenizer
+from nodewise.models.resolve import (
+    NoTokenizer,
+    resolve_architecture,
+    resolve_model,
+    resolve_tokenizer,
+)
 from nodewise.models.same_tokenizer import compare_tokenizers
 from nodewise.models.valid_layouts import check_context, tensor_sizes
 
@@ -67,9 +72,7 @@ def resolve_teacher(
         teacher = resolve_model(own)
         try:
             theirs = resolve_tokenizer(own, teacher)
-        except UserError as error:
-            if "has no tokenizer files" not in str(error):
-                raise
+        except NoTokenizer:
             raise UserError(
                 f"{own.model.path} has no tokenizer files, so its tokens cannot be compared with"
                 " the model's. Put its own beside it."

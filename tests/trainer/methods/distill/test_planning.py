@@ -83,6 +83,12 @@ def test_another_tokenizer_is_refused_and_an_added_token_is_warned_of(
     assert any("'<think>'" in text for text in input_warnings(run))
 
 
+def test_a_teacher_without_a_tokenizer_is_not_told_to_set_the_models(distilling, teacher, tmp_path):
+    bare = shutil.copytree(teacher, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(UserError, match=r"^distill.teacher: .*bare has no tokenizer .* beside it"):
+        _plan(distilling | {"distill.teacher": bare})
+
+
 @pytest.mark.parametrize(
     ("keys", "changes", "message"),
     [
