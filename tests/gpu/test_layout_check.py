@@ -2,17 +2,16 @@
 
 import pytest
 
-from tests.support.layout_check import doctor_of_layouts
+from tests.support.commands import nodewise
 
 
 @pytest.mark.parametrize(("ranks", "layouts"), [(2, 5), (4, 13)])
 def test_every_layout_trains_as_one_rank_does(ranks, layouts, tmp_path):
     keys = [f"cluster.nodes={ranks}", "cluster.devices_per_node=1", "cluster.launcher=local"]
     options = [f"--set={key}" for key in [*keys, "cluster.env={NCCL_IB_DISABLE: '1'}"]]
-    done = doctor_of_layouts(tmp_path, *options)
+    said = nodewise("doctor", "--layouts", *options, cwd=tmp_path)
     log = (tmp_path / "results/layouts/logs/doctor-node0.log").read_text()
     print(log)
-    assert done.returncode == 0
-    assert f"All {layouts} layouts train as one rank does." in done.stdout
+    assert f"All {layouts} layouts train as one rank does." in said
     assert "in bf16" in log
-    assert "Triton cannot compile" not in done.stdout
+    assert "Triton cannot compile" not in said

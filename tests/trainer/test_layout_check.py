@@ -21,7 +21,7 @@ from nodewise.trainer.tiny_problem import layouts_to_check, tiny_model
 from nodewise.trainer.trainer import Trainer
 from nodewise.workflow.plan.make_plan import make_plan
 from tests.support import runs
-from tests.support.layout_check import doctor_of_layouts
+from tests.support.commands import nodewise
 from tests.support.ranks import RanksFailed, on_ranks
 
 
@@ -98,16 +98,13 @@ def test_planted_faults_are_caught_at_their_layouts_and_no_other(tmp_path, monke
 def test_the_command_passes_on_two_nodes_and_fails_on_a_bad_link(tmp_path):
     keys = ["cluster.nodes=2", "cluster.launcher=local", "cluster.accelerator=cpu"]
     options = [f"--set={key}" for key in [*keys, "cluster.devices_per_node=1"]]
-    done = doctor_of_layouts(tmp_path, *options, "--set=train.precision=bf16")
-    assert done.returncode == 0
-    assert "All 5 layouts train as one rank does." in done.stdout
+    said = nodewise("doctor", "--layouts", *options, "--set=train.precision=bf16", cwd=tmp_path)
+    assert "All 5 layouts train as one rank does." in said
     (tmp_path / "sitecustomize.py").write_text(_BAD_LINK)
-    done = doctor_of_layouts(
-        tmp_path, *options, f"--set=cluster.setup=export PYTHONPATH={tmp_path}"
-    )
-    assert done.returncode == 1
-    assert re.search(r"TP 1 x PP 2 x DP 1 .* DIFFERS", done.stdout)
-    assert re.search(r"TP 2 x PP 1 x DP 1 .* ok", done.stdout)
+    options.append(f"--set=cluster.setup=export PYTHONPATH={tmp_path}")
+    said = nodewise("doctor", "--layouts", *options, cwd=tmp_path, status=1)
+    assert re.search(r"TP 1 x PP 2 x DP 1 .* DIFFERS", said)
+    assert re.search(r"TP 2 x PP 1 x DP 1 .* ok", said)
 
 
 # What one stage sends to the next is off by a thousandth.
