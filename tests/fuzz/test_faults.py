@@ -159,6 +159,15 @@ def test_a_setting_of_another_type_is_refused(setting, target):
         _read(target, pickles.COMMON, pickle_in(saved({"args": argparse.Namespace(**setting)})))
 
 
+@pytest.mark.parametrize("sizes", [(2**62, "a"), ([1], 2**62), (2, float("inf")), (-2, 1)], ids=str)
+def test_the_sizes_that_pad_a_vocabulary_are_whole_numbers(sizes, target):
+    """Python multiplies a text or a list by repeating it."""
+    keys = ("make_vocab_size_divisible_by", "tensor_model_parallel_size")
+    state = {"args": dict(zip(keys, sizes, strict=True))}
+    with pytest.raises(UserError, match="holds a value that Megatron would not have saved"):
+        _read(target, pickles.COMMON, pickle_in(saved(state)))
+
+
 def test_a_huge_layout_is_not_listed(target):
     state = {"args": {"tensor_model_parallel_size": 2**40}}
     with pytest.raises(UserError, match="lacks mp_rank_01"):

@@ -3,6 +3,7 @@
 Tensors' shapes do not show these, and any one of them gives another model from the same weights.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from nodewise.models.checkpoints.megatron.sublayer_settings import (
     latent_attention_of,
     sublayer_differences,
 )
+from nodewise.models.checkpoints.torch_archive import whole_numbers
 from nodewise.models.expert_checks import router_of
 from nodewise.models.rope import read_rope
 
@@ -82,8 +84,9 @@ def names_rotary_base(saved: dict[str, Any]) -> bool:
 
 def vocabulary_multiple(saved: dict[str, Any]) -> int | None:
     """What the run padded its vocabulary to a multiple of."""
-    multiple = saved.get("make_vocab_size_divisible_by")
-    return multiple * (saved.get("tensor_model_parallel_size") or 1) if multiple else None
+    if not (multiple := saved.get("make_vocab_size_divisible_by")):
+        return None
+    return math.prod(whole_numbers([multiple, saved.get("tensor_model_parallel_size") or 1]))
 
 
 def _respelled(saved: dict[str, Any]) -> dict[str, Any]:
