@@ -168,6 +168,11 @@ def test_the_sizes_that_pad_a_vocabulary_are_whole_numbers(sizes, target):
         _read(target, pickles.COMMON, pickle_in(saved(state)))
 
 
+def test_a_layer_spec_that_cannot_be_printed_is_refused(target):
+    with pytest.raises(UserError, match="holds a value that Megatron would not have saved"):
+        _read(target, pickles.COMMON, pickle_in(saved({"args": {"spec": 10**5000}})))
+
+
 def test_a_huge_layout_is_not_listed(target):
     state = {"args": {"tensor_model_parallel_size": 2**40}}
     with pytest.raises(UserError, match="lacks mp_rank_01"):

@@ -1,5 +1,6 @@
 """Reads a checkpoint of either format, and checks that it is the model that it is said to be."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,11 +27,17 @@ _PADDING = 1024
 
 def read_contents(folder: Path, model: Architecture, pickles: Pickles) -> Contents:
     """No tensor's bytes are read. A tied head that was saved counts as a copy of the embedding."""
-    try:
+    with _refusing_odd_values(folder):
         return _checked_contents(folder, model, pickles)
+
+
+@contextlib.contextmanager
+def _refusing_odd_values(folder: Path) -> Iterator[None]:
+    """A pickle may hold anything in any place, such as a list where a setting is a number."""
+    try:
+        yield
     except UserError:
         raise
-    # A pickle may hold anything in any place, such as a list where a setting is a number.
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise UserError(
             f"{folder} holds a value that Megatron would not have saved ({type(error).__name__}:"
@@ -84,7 +91,9 @@ def doubts(contents: Contents, model: Architecture, folder: Path, is_named: bool
             " They are dropped, so if tokens were added, name a model that has them"
         )
     if settings.get("spec") not in (None, ["local"]):
-        yield f"{folder} was built by the layer spec {settings['spec']}, whose maths is unchecked"
+        with _refusing_odd_values(folder):
+            spec = str(settings["spec"])
+        yield f"{folder} was built by the layer spec {spec}, whose maths is unchecked"
 
 
 def _verls_settings(folder: Path) -> dict[str, Any]:
