@@ -4,10 +4,8 @@ Nothing here knows how nodewise finds a turn.
 """
 
 import contextlib
-import importlib.metadata
 import json
 import re
-from pathlib import Path
 
 import jinja2
 import pytest
@@ -15,16 +13,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from nodewise.data.formats.messages import chat_of, read_turns
 from nodewise.data.preprocessing.chat_template import ChatTemplate
-from tests.support import tiny
+from tests.data.templates import FOLDER, NAMES, tokenizer_of
 
-FOLDER = Path(str(importlib.metadata.distribution("trl").locate_file("trl/chat_templates")))
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-_SPECIAL = re.compile(
-    r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant)>"
-    r"|</?tool_(?:call|response)>|<(?:start|end)_of_\w+>"
-)
-# Tokens that a template puts together from pieces.
-_BUILT = ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]
 _THEIRS = re.compile(
     r"(?i)THEIRS|(?<![a-z=])(user|system|ipython|environment|developer|observation)(?![a-z])"
     r"|\[INST\]|result|tool.response|tool.output"
@@ -69,11 +59,6 @@ ROWS = {
     "all": [_q(1), _calling("f", content="OURS_aside", **THINKS), _r(1), _a(1), _q(2), _a(2)],
     "all last": [_q(1), _calling("f", content="OURS_aside", **THINKS), _r(1), _a(1)],
 }
-
-
-def tokenizer_of(source):
-    specials = list(dict.fromkeys(["<s>", "</s>", *_SPECIAL.findall(source), *_BUILT]))
-    return tiny.tokenizer(source, specials)
 
 
 def _own_text(source, messages, **more):

@@ -1,8 +1,6 @@
 """The real chat templates, as TRL ships them, on a tokenizer of one token a byte."""
 
 import datetime
-import functools
-import importlib.metadata
 import json
 
 import pytest
@@ -15,28 +13,13 @@ from nodewise.errors import UserError
 from nodewise.trainer.export.assets import write_assets
 from nodewise.workflow.plan.checks import check_inputs
 from tests.data.reading import CHAT, trained_text, whole_text
+from tests.data.templates import FUNCTION, NO_THOUGHT, R1, REAL, SCHEMA, TOOLS, real
 from tests.support import runs, tiny
 from tests.support.needs import shared
 
-_LLAMA = ["<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>", "<|start_header_id|>"]
-_QWEN = ["<s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-_R1, _R1_END = "deepseek_r1_distill", "<\uff5cend\u2581of\u2581sentence\uff5c>"
-# Each template's special tokens, how many BOS it writes, and the token that ends an answer.
-REAL = {
-    "llama3_2": (_LLAMA, 1, "<|eot_id|>"),
-    "qwen2_5": (_QWEN, 0, "<|im_end|>"),
-    "qwen3": (_QWEN, 0, "<|im_end|>"),
-    _R1: (["<s>", _R1_END], 1, _R1_END),
-    "smollm2": (_QWEN, 0, "<|im_end|>"),
-    "mistral": (["<s>", "</s>"], 1, "</s>"),
-}
 FOUR = list(REAL)[:4]
 DATE = {"date_string": "26 Jul 2024"}
-NO_THOUGHT = "<think>\n\n</think>\n\n"
-FUNCTION = {"name": "add", "arguments": {"a": 1}}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-SCHEMA = {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}
-TOOLS = [{"type": "function", "function": SCHEMA}]
 
 
 def _calling(*functions, content=""):
@@ -45,12 +28,6 @@ def _calling(*functions, content=""):
 
 
 TOOL_CHAT = [CHAT[0], _calling(FUNCTION), {"role": "tool", "content": "RESULT"}, CHAT[1]]
-
-
-@functools.cache
-def real(name):
-    path = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
-    return tiny.tokenizer(path.read_text(), REAL[name][0])
 
 
 def _ids(folder):
@@ -92,7 +69,7 @@ def test_training_rollout_and_evaluation_have_one_prompt_on_any_date(name, token
     assert rolled_out.prompt.count(tokenizer.bos_token_id) == REAL[name][1]
     assert asked.prompt == today[: len(asked.prompt)]
     # R1 opens a think block in a prompt, and writes none in a chat.
-    opened = tokenizer.encode("<think>\n" * (name == _R1), add_special_tokens=False)
+    opened = tokenizer.encode("<think>\n" * (name == R1), add_special_tokens=False)
     assert asked.prompt + opened == rolled_out.prompt
     assert asked.columns["ground_truth"].endswith("Second 二.")
 
@@ -131,7 +108,7 @@ def test_tool_turns_in_any_spelling_give_the_templates_own_ids(name, call, token
     assert Samples(folder).summary.warnings() == []
 
 
-@pytest.mark.parametrize("name", [_R1, "smollm2", "mistral"])
+@pytest.mark.parametrize("name", [R1, "smollm2", "mistral"])
 def test_tools_that_a_template_would_lose_are_written_as_text_and_counted(name, tokenise):
     tokenizer, end = real(name), REAL[name][2]
     folder = tokenise([{"messages": TOOL_CHAT, "tools": TOOLS}], tokenizer, data__max_length=999)
@@ -166,7 +143,7 @@ def test_reasoning_is_trained_or_its_loss_is_counted(name, tokenise):
     tokenizer = real(name)
     folder = tokenise(rows, tokenizer)
     trained = [trained_text(folder, tokenizer, n)[0].removesuffix(REAL[name][2]) for n in range(4)]
-    expected = {_R1: ["\n\nSo."] * 4, "qwen3": [thought] * 3 + ["So."]}.get(name, [thought] * 4)
+    expected = {R1: ["\n\nSo."] * 4, "qwen3": [thought] * 3 + ["So."]}.get(name, [thought] * 4)
     assert trained == expected
     assert Samples(folder).summary.lost_reasoning == 4 - expected.count(thought)
 

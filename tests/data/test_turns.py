@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from nodewise.data.samples import Samples
 from nodewise.errors import UserError
 from tests.data.reading import CHAT, trained_text, whole_text
-from tests.data.test_templates import FUNCTION, NO_THOUGHT, TOOLS, real
+from tests.data.templates import FUNCTION, NO_THOUGHT, TOOLS, real
 from tests.support import corpus, tiny
 
 ASK, RESULT = CHAT[0], {"role": "tool", "content": "RESULT"}

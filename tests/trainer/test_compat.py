@@ -7,6 +7,7 @@ import torch
 
 from nodewise.trainer.entrypoints.train import run_in_group
 from nodewise.trainer.model.megatron import compat
+from nodewise.trainer.trainer import Trainer
 from tests.support import runs
 from tests.support.ranks import RanksFailed, on_ranks
 
@@ -35,10 +36,8 @@ def test_megatron_still_adds_a_bias_in_a_pass_of_its_own():
 
 
 def _collectives_of_one_replica(run, device):
-    from tests.trainer.test_loss import _trainer
-
     compat.skip_data_parallel_traffic = lambda *_: None
-    chunk = _trainer(run, device).optimizer.chunks[0]
+    chunk = Trainer(runs.load_model(run, device), run.config, 10).optimizer.chunks[0]
     before = chunk.intra_dp_cp_group._get_sequence_number_for_group()
     chunk.finish_grad_sync()
     return chunk.intra_dp_cp_group._get_sequence_number_for_group() - before

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
-from safetensors.torch import load_file
 
-from nodewise.core.storage.files import read_json, read_lines
+from nodewise.core.storage.files import read_json
 from nodewise.core.storage.run_folder import RunFolder
 from nodewise.data.samples import IGNORE, Sample
 from nodewise.errors import UserError
@@ -18,7 +17,8 @@ from nodewise.workflow.plan.model_checks import check_models
 from tests.support import any_model, dpo, grpo, lora, reference, runs, tiny
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
-from tests.trainer.own_code.test_types import _traced
+from tests.support.same_runs import assert_same_runs
+from tests.support.tracing import train_traced
 
 OWN, SHARDED = {"model.backend": "transformers"}, {"parallel.shard": "weights"}
 RECOMPUTED, OFFLOADED = {"parallel.recompute": "full"}, {"parallel.offload": "optimizer"}
@@ -152,36 +152,6 @@ def _methods(folder, teacher):
     }
 
 
-def _figures(folder):
-    lines = [*read_lines(folder.metrics), read_json(folder.evaluation("trained"))]
-    varying = (
-        "time",
-        "timing_s/",
-        "perf/",
-        "ranks/",
-        "stages/",
-        "rollout/tail_share",
-        "moe/rank_imbalance",
-    )
-    return [
-        {
-            key: value
-            for key, value in line.items()
-            if not (value is None or key.startswith(varying))
-        }
-        for line in lines
-    ]
-
-
-def assert_same_runs(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
-        for line, wanted in zip(_figures(ours), _figures(theirs), strict=True):
-            assert line == approx(wanted, rel=1e-4, abs=1e-5), ours.root.name
-        weights = [load_file(folder.export / "model.safetensors") for folder in (ours, theirs)]
-        for name, weight in weights[1].items():
-            assert (weights[0][name] - weight).abs().mean() < 1e-5, (ours.root.name, name)
-
-
 @pytest.mark.parametrize(
     ("keys", "names"),
     [
@@ -253,7 +223,7 @@ def test_traced_blocks_train_alike(values):
     """A GPU compiles the blocks of the transformers backend."""
     values |= CP2 | SHARDED | RECOMPUTED | {"name": "traced", "train.micro_batch_size": 4}
     task = prepare_run(runs.prepare(values | {"eval.max_new_tokens": 0})).task
-    assert all(on_ranks(2, _traced, task))
+    assert all(on_ranks(2, train_traced, task))
     assert_trained_as(RunFolder(task.run.folder), reference.train(runs.config_of(values)), values)
 
 

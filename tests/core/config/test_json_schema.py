@@ -10,8 +10,7 @@ from nodewise.core.config import loader, yaml_text
 from nodewise.core.config.json_schema import json_schema
 from nodewise.core.config.schema import KEYS
 from nodewise.errors import UserError
-from tests.core.config.test_limits import ODD_VALUES, SHIPPED
-from tests.core.config.test_loader import REQUIRED
+from tests.core.config.examples import ODD_VALUES, REQUIRED, SHIPPED
 from tests.support.commands import nodewise
 
 EDITOR = Draft7Validator(json_schema())

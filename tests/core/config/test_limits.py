@@ -8,42 +8,9 @@ import yaml
 from nodewise.core.config import loader, yaml_text
 from nodewise.core.config.schema import KEYS
 from nodewise.errors import UserError
-from tests.core.config.test_loader import REQUIRED
-from tests.support.needs import CHECKOUT
+from tests.core.config.examples import ODD_VALUES, REQUIRED, SHIPPED
 
-SHIPPED = sorted((CHECKOUT / "config").rglob("*.yaml"))
 ARGS = REQUIRED + "engine:\n args:\n"
-ODD_VALUES = [
-    *(
-        "0",
-        "-1",
-        "3",
-        "1e-5",
-        "1e3",
-        "0.5",
-        "1e999",
-        "9" * 400,
-        "007",
-        "8:00:00",
-        "64G",
-        "no",
-        "On",
-    ),
-    *("true", "null", "~", "''", "auto", "a b", "实验", "~/x", "'a: b'", "x" * 300, "'8'", "h100"),
-    *(
-        "[]",
-        "[1, 2]",
-        "[a, b]",
-        "[[1]]",
-        "[null]",
-        "{}",
-        "{a: 1}",
-        "{1: [2]}",
-        "{path: p}",
-        '"\\0"',
-    ),
-    *("!!int ''", "!!float x", '"\\U99999999"', '"\\ud800"', "9" * 400 + "h", "{low: 1, high: 2}"),
-]
 
 
 def _multiplied(line):

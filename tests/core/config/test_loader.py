@@ -3,8 +3,7 @@ import pytest
 from nodewise.core.config import loader, units
 from nodewise.core.config.schema import KEYS, effect_of
 from nodewise.errors import UserError
-
-REQUIRED = "model: {path: m}\ndata: {train: t.jsonl}\n"
+from tests.core.config.examples import REQUIRED
 
 
 def test_files_layer_from_left_to_right_and_overrides_come_last(load):

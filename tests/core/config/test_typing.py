@@ -7,7 +7,7 @@ import pytest
 from nodewise.analysis.tracking.sent import TrackingStore
 from nodewise.core.config import loader
 from nodewise.errors import UserError
-from tests.core.config.test_loader import REQUIRED
+from tests.core.config.examples import REQUIRED
 
 BASE = "model: {path: m}\ndata:\n  train: t.jsonl\n"
 

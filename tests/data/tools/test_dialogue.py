@@ -6,7 +6,7 @@ from nodewise.data.preprocessing.chat_template import ChatTemplate
 from nodewise.data.rows import Chat
 from nodewise.data.tools.dialogue import Dialogue
 from nodewise.errors import UserError
-from tests.data.test_all_templates import FOLDER, NAMES, tokenizer_of
+from tests.data.templates import FOLDER, NAMES, tokenizer_of
 
 _TYPES = {"key": {"type": "string"}, "top": {"type": "integer"}, "also": {"type": "array"}}
 _PARAMETERS = {"type": "object", "properties": _TYPES}

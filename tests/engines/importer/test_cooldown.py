@@ -1,6 +1,6 @@
-from tests.engines.importer.test_thinking import SWIFT
+from tests.engines.importer.short_jobs import SWIFT
 
-WSD = f"{SWIFT}--max_steps 100 --warmup_steps 5 --learning_rate 1e-4"
+WSD = f"{SWIFT} --max_steps 100 --warmup_steps 5 --learning_rate 1e-4"
 WSD += " --lr_scheduler_type warmup_stable_decay"
 KEYS = ("schedule", "cooldown_steps", "cooldown_shape", "decay_steps", "min_lr")
 

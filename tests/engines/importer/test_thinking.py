@@ -1,11 +1,11 @@
 import pytest
 
+from tests.engines.importer.short_jobs import FACTORY, SWIFT
+
 VERL = (
     "python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo data.train_files=gsm8k.parquet"
     " actor_rollout_ref.model.path=m actor_rollout_ref.rollout.n=4 "
 )
-SWIFT = "swift sft --model /m --tuner_type full --dataset a.jsonl --max_length 99 "
-FACTORY = "llamafactory-cli train --model_name_or_path m --finetuning_type full --dataset a "
 SWITCH = "+data.apply_chat_template_kwargs"
 
 
@@ -14,9 +14,9 @@ SWITCH = "+data.apply_chat_template_kwargs"
     [
         f"{VERL}{SWITCH}.enable_thinking=false",
         f"{VERL}'{SWITCH}={{enable_thinking:False}}'",
-        f"{SWIFT}--enable_thinking false",
-        f"""{SWIFT}--chat_template_kwargs '{{"enable_thinking": false}}'""",
-        f"{FACTORY}--enable_thinking False",
+        f"{SWIFT} --enable_thinking false",
+        f"""{SWIFT} --chat_template_kwargs '{{"enable_thinking": false}}'""",
+        f"{FACTORY} --enable_thinking False",
     ],
 )
 def test_thinking_stays_off(script, imported):
@@ -41,5 +41,5 @@ def test_a_trainer_that_is_kept_is_given_its_own_switch(imported):
     ],
 )
 def test_swifts_loss_scale_is_followed_or_its_trainer_kept(scale, engine, trains_empty, imported):
-    values = imported(f"{SWIFT}--loss_scale {scale}").values
+    values = imported(f"{SWIFT} --loss_scale {scale}").values
     assert (values["train.engine"], values.get("data.train_empty_think")) == (engine, trains_empty)

@@ -5,7 +5,7 @@ from pytest import approx
 
 from tests.support import dpo, grpo, lora, runs, tiny
 from tests.support.runs import layout
-from tests.trainer.test_context_parallel import assert_same_runs
+from tests.support.same_runs import assert_same_runs
 
 pytestmark = pytest.mark.slow
 EP_2 = layout(data=2, parallel__expert=2)

@@ -1,10 +1,8 @@
 """A varied dozen of transformers' model types. `benchmarks.model_types` tries them all."""
 
-import functools
 import os
 
 import pytest
-import torch
 from pytest import approx
 
 from nodewise.core.storage.run_folder import RunFolder
@@ -13,6 +11,7 @@ from nodewise.trainer.model.transformers.model import TransformersModel
 from nodewise.workflow.jobs.prepare_run import prepare_run
 from tests.support import any_model, lora, runs
 from tests.support.ranks import on_ranks
+from tests.support.tracing import train_traced
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
@@ -77,19 +76,10 @@ def test_compiled_blocks_train_alike_and_are_compiled_once(tmp_path):
     assert "fxgraph_cache_miss" not in second["inductor"]
 
 
-def _traced(task, device):
-    """Which code a block is given is settled before any is generated."""
-    os.environ.update(TORCHDYNAMO_DISABLE="0")
-    torch.compile = functools.partial(torch.compile, backend="eager")
-    TransformersModel.compiles = lambda _: True
-    run_in_group(task, device)
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
 def test_a_model_that_scans_its_sequences_is_not_compiled(tmp_path):
     any_model.model(tmp_path / "model", "qwen3_5_text")
     task = prepare_run(runs.prepare(any_model.values_for(tmp_path) | {"train.steps": 1})).task
-    assert on_ranks(1, _traced, task.model_copy(update={"evaluate": []})) == [0]
+    assert on_ranks(1, train_traced, task.model_copy(update={"evaluate": []})) == [0]
 
 
 def test_a_compiled_block_keeps_its_adapters_after_one_that_has_none(tmp_path):
@@ -100,7 +90,7 @@ def test_a_compiled_block_keeps_its_adapters_after_one_that_has_none(tmp_path):
     values = any_model.values_for(tmp_path) | {"lora.init": start}
     values |= {"train.steps": 1, "train.micro_batch_size": 4}
     expected, task = lora.expected_of(values), prepare_run(runs.prepare(values)).task
-    (graphs,) = on_ranks(1, _traced, task.model_copy(update={"evaluate": []}))
+    (graphs,) = on_ranks(1, train_traced, task.model_copy(update={"evaluate": []}))
     folder = RunFolder(task.run.folder)
     assert graphs
     assert runs.column(folder, "train/loss") == approx(expected.losses, abs=1e-4)

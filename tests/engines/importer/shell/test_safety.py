@@ -7,7 +7,7 @@ import pytest
 from nodewise.engines.importer.shell import reading
 from nodewise.engines.importer.shell.script import read_script
 from nodewise.errors import UserError
-from tests.engines.importer.shell.test_against_bash import SNIPPETS
+from tests.engines.importer.shell.snippets import SNIPPETS
 
 
 def test_nothing_is_executed_or_read(tmp_path, monkeypatch):
