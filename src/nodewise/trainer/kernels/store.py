@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nodewise.trainer.kernels.paging import PAGE, is_fp8
+from nodewise.trainer.kernels.paging import FP8_MAX, PAGE, is_fp8
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 @triton.jit
@@ -20,7 +22,7 @@ def store_cells(
     column = tl.arange(0, WIDTH)[None, :]
     if FP8:
         wide = x.to(tl.float32)
-        scale = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True), 1e-20) * (1 / 448)
+        scale = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True), 1e-20) * (1 / _FP8_MAX)
         # Not every GPU can convert to E4M3. With fp32's exponent lowered, the bits are the same.
         small = tl.div_rn(tl.abs(wide), scale) * 2.0**-120
         bits = small.to(tl.int32, bitcast=True)

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nodewise.trainer.kernels.swiglu import gated
+
 
 @triton.jit
 def _forward(
@@ -17,9 +19,7 @@ def _forward(
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
         inside, at = column < WIDTH, 2 * row * WIDTH + column
-        gate = tl.load(both + at, inside, 0.0).to(tl.float32)
-        up = tl.load(both + at + WIDTH, inside, 0.0).to(tl.float32)
-        tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up * weight, inside)
+        tl.store(out + row * WIDTH + column, gated(both + at, inside, WIDTH) * weight, inside)
 
 
 @triton.jit
