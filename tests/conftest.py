@@ -17,6 +17,7 @@ from nodewise.workflow.plan import code_snapshot
 from tests.support.commands import wait_until
 from tests.support.needs import need
 
+pytest.register_assert_rewrite("tests.support.same_runs")
 silence_warnings()
 if local_accelerator() == "cpu":
     leave_compiler_out()

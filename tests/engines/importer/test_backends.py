@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.engines.importer.outcome import messages
+from tests.engines.importer.short_jobs import FACTORY
 
 SWIFT = "NPROC_PER_NODE=8 swift sft --dataset d --train_type full --max_length 8 --model"
-FACTORY = "src/train.py --stage sft --model_name_or_path m --finetuning_type full"
 VERL = (
     "python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=4"
     " actor_rollout_ref.model.path="

@@ -4,9 +4,8 @@ import pytest
 
 from nodewise.errors import UserError
 from tests.engines.importer.outcome import messages
+from tests.engines.importer.short_jobs import FACTORY, MEGATRON
 
-FACTORY = "src/train.py --stage sft --model_name_or_path m --finetuning_type full"
-MEGATRON = "pretrain_gpt.py --micro-batch-size 1 --seq-length 8 --lr 1e-4 --train-iters 9"
 SWIFT = "swift sft --model /m/last --dataset d --train_type full --max_length 8"
 VERL = "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=m"
 GRPO = f"{VERL} algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=4"
